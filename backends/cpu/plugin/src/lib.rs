@@ -1,0 +1,3 @@
+//! The CPU back end as a plug-in file.
+
+polygemm_core::export_backend!(polygemm_cpu::Cpu);

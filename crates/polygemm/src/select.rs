@@ -1,0 +1,119 @@
+//! Choosing a kernel for a problem, and remembering the choice.
+
+use std::{any::TypeId, mem, ptr, sync::Arc};
+
+use foldhash::HashMap;
+use parking_lot::RwLock;
+use polygemm_core::{Error, Result, abi::Sink, environment, ops::Op};
+
+use crate::{Device, Stream, call::Step, plan::Prepared};
+
+/// Problems in each of a cache's two generations.
+const GENERATION: usize = 4096;
+
+/// Prepared kernels of one op by the bytes of their problem, with the kernels that it held before it last filled up.
+#[derive(Default)]
+struct Generations {
+    young: HashMap<Box<[u8]>, Arc<Prepared>>,
+    old: HashMap<Box<[u8]>, Arc<Prepared>>,
+}
+
+/// The kernels chosen for recent problems. One that goes unused for two generations is released.
+#[derive(Default)]
+pub(crate) struct PlanCache(RwLock<Vec<(TypeId, Generations)>>);
+
+impl PlanCache {
+    #[inline]
+    fn get<O: Op>(
+        &self,
+        problem: &O,
+        generation: impl Fn(&Generations) -> &HashMap<Box<[u8]>, Arc<Prepared>>,
+    ) -> Option<Arc<Prepared>> {
+        let ops = self.0.read();
+        let (_, generations) = ops.iter().find(|(op, _)| *op == TypeId::of::<O>())?;
+        generation(generations).get(bytemuck::bytes_of(problem)).cloned()
+    }
+
+    /// Returns the kernel that the cache holds afterwards, so that threads which race all use the same one.
+    fn insert<O: Op>(&self, problem: &O, prepared: Arc<Prepared>) -> Arc<Prepared> {
+        // Declared before the lock, so that its kernels are released after it: that may wait for the device.
+        let _evicted;
+        let mut ops = self.0.write();
+        let index = ops.iter().position(|(op, _)| *op == TypeId::of::<O>()).unwrap_or_else(|| {
+            ops.push((TypeId::of::<O>(), Generations::default()));
+            ops.len() - 1
+        });
+        let Generations { young, old } = &mut ops[index].1;
+        if young.len() >= GENERATION {
+            _evicted = mem::replace(old, mem::take(young));
+        }
+        young.entry(bytemuck::bytes_of(problem).into()).or_insert(prepared).clone()
+    }
+}
+
+/// The kernel for a step.
+#[inline]
+pub(crate) fn kernel<O: Op>(stream: &Stream, step: &Step<'_, O>) -> Result<Arc<Prepared>> {
+    step.plans.get(step.problem, |generations| &generations.young).map_or_else(|| miss(stream, step), Ok)
+}
+
+#[cold]
+fn miss<O: Op>(stream: &Stream, step: &Step<'_, O>) -> Result<Arc<Prepared>> {
+    let prepared = match step.plans.get(step.problem, |generations| &generations.old) {
+        Some(prepared) => prepared,
+        None => {
+            let prepared = default_kernel(stream, step)?;
+            log::info!("{prepared}");
+            Arc::new(prepared)
+        }
+    };
+    Ok(step.plans.insert(step.problem, prepared))
+}
+
+/// The names of the kernels that serve a problem, best guess first.
+pub(crate) fn candidates<O: Op>(device: &Device, problem: &O) -> Result<Vec<String>> {
+    let link = &device.0.link;
+    let list = link.table.candidates.ok_or_else(|| link.lacks("candidates"))?;
+    // SAFETY: the problem is this op's, and the sink and the failure are live during the call.
+    let names = Sink::collect(|sink, failure| unsafe {
+        list(link.handle, problem.id().0, ptr::from_ref(problem).cast(), sink, failure)
+    })?;
+    Ok(names.into_iter().map(|(name, _)| name).collect())
+}
+
+/// The first candidate that can be prepared. Fallback stays on the device, and ends at a fault of the device.
+fn default_kernel<O: Op>(stream: &Stream, step: &Step<'_, O>) -> Result<Prepared> {
+    let names = candidates(stream.device(), step.problem)?;
+    let (mut declined, mut failure) = (Vec::new(), None);
+    for name in &names {
+        match Prepared::new(stream, step, name, false) {
+            Ok(prepared) => {
+                if let Some((failed, error)) = failure {
+                    warn_once(format!("{failed} cannot be used, so a slower kernel runs: {error}"));
+                }
+                let mut reason = format!("it is the back end's best guess of {} candidates", names.len());
+                reason.extend(declined.iter().map(|declined| format!("; {declined}")));
+                return Ok(prepared.because(reason));
+            }
+            Err(fault @ Error::Backend(_)) => return Err(fault),
+            Err(error) => {
+                declined.push(format!("{name} was passed over ({error})"));
+                if !matches!(error, Error::Unsupported(_)) {
+                    failure.get_or_insert((name.split(':').next().unwrap_or(name), error));
+                }
+            }
+        }
+    }
+    let unsupported = || Error::Unsupported(format!("{} has no kernel for {}", stream.device(), step.problem));
+    Err(failure.map_or_else(unsupported, |(_, error)| error))
+}
+
+/// One missing library would otherwise warn at every new problem.
+fn warn_once(message: String) {
+    static SAID: parking_lot::Mutex<Vec<String>> = parking_lot::Mutex::new(Vec::new());
+    let mut said = SAID.lock();
+    if said.len() < 64 && !said.contains(&message) {
+        environment::warn(&message);
+        said.push(message);
+    }
+}
