@@ -1,0 +1,47 @@
+# What the CI scripts share. Tools that they install go in TOOLS, and are reused when they are there already.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+export TOOLS=${POLYGEMM_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/polygemm-tools}
+mkdir -p "$TOOLS"
+# The recorded cases are too large for the repository. Steps use them where they exist.
+export CASES=$PWD/../shared/cases/peers.safetensors
+
+# pip_env NAME PACKAGE==VERSION...: a virtual environment in $TOOLS/NAME.
+pip_env() {
+    local folder=$TOOLS/$1
+    shift
+    [ "$(cat "$folder/.pins" 2>/dev/null)" = "$*" ] && return
+    python3 -m venv --clear "$folder"
+    "$folder/bin/pip" install --quiet --disable-pip-version-check --no-compile "$@"
+    echo "$*" >"$folder/.pins"
+}
+
+# conda_env NAME PACKAGE=VERSION...: an environment from conda-forge in $TOOLS/NAME. It needs micromamba.
+conda_env() {
+    local folder=$TOOLS/$1
+    shift
+    [ "$(cat "$folder/.pins" 2>/dev/null)" = "$*" ] && return
+    rm -rf "$folder"
+    micromamba create --quiet --yes --prefix "$folder" --override-channels --channel conda-forge "$@"
+    echo "$*" >"$folder/.pins"
+}
+
+# apt_install PACKAGE...: Debian's packages, whose names pin their major versions.
+apt_install() {
+    dpkg --status "$@" >/dev/null 2>&1 && return
+    apt-get -o DPkg::Lock::Timeout=600 update --quiet=2
+    DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=600 install --quiet=2 --yes --no-install-recommends "$@"
+}
+
+# run_steps FOLDER [NAME]...: the folder's scripts in order, or only those whose file name holds a NAME.
+run_steps() {
+    local folder=$1 step started
+    shift
+    for step in "$folder"/*.sh; do
+        [ $# -eq 0 ] || grep --quiet --fixed-strings "$(printf '%s\n' "$@")" <<<"${step##*/}" || continue
+        echo "== $step"
+        started=$SECONDS
+        (source "$step")
+        echo "== $step took $((SECONDS - started)) s"
+    done
+}

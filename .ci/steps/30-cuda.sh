@@ -1,0 +1,3 @@
+# Cubins of every CUDA kernel.
+pip_env nvrtc nvidia-cuda-nvrtc==13.0.88
+VIRTUAL_ENV=$TOOLS/nvrtc cargo test --workspace --test cubins -- --ignored

@@ -1,0 +1,3 @@
+//! The CUDA back end as a plug-in file.
+
+polygemm_core::export_backend!(polygemm_cuda::Backend);

@@ -1,0 +1,298 @@
+//! Contexts, memory, streams, events and graphs. Every handle is the driver's own.
+//!
+//! The unsafe code of the [`Runtime`] methods is sound because their callers pass live handles and valid ranges.
+
+use std::{any::Any, ffi::c_void, mem, ptr, sync::Arc};
+
+use parking_lot::Mutex;
+use polygemm_core::{Direction, Error, Handle, MemoryKind, Result, Runtime};
+use polygemm_gpu::{Driver, WORKSPACE_LIMIT};
+
+use crate::{
+    Cuda,
+    api::{
+        self, check, cuda,
+        sys::{self, CUresult, CUstreamCaptureMode::*, CUstreamCaptureStatus::*},
+    },
+};
+
+/// A context: the device's primary one, which the runtime API and PyTorch use too, or the caller's own.
+pub(crate) struct Context {
+    handle: Handle,
+    primary_of: Option<sys::CUdevice>,
+}
+
+impl Context {
+    pub(crate) fn primary(device: sys::CUdevice) -> Result<Self> {
+        let mut context = ptr::null_mut();
+        // SAFETY: the pointer is to room for the answer.
+        unsafe { cuda!(cuDevicePrimaryCtxRetain(&raw mut context, device)) }?;
+        Ok(Self { handle: Handle(context.cast()), primary_of: Some(device) })
+    }
+
+    pub(crate) fn foreign(handle: Handle) -> Self {
+        Self { handle, primary_of: None }
+    }
+
+    /// Runs `work` with this context current, and leaves the thread as it was.
+    #[inline]
+    pub(crate) fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut current = ptr::null_mut();
+        // SAFETY: the context is live, and each push is followed by its pop.
+        unsafe {
+            cuda!(cuCtxGetCurrent(&raw mut current))?;
+            if current.cast() == self.handle.0 {
+                return work();
+            }
+            cuda!(cuCtxPushCurrent_v2(self.handle.0.cast()))?;
+            let result = work();
+            cuda!(cuCtxPopCurrent_v2(&raw mut current)).and(result)
+        }
+    }
+
+    /// As [`enter`](Self::enter), for calls that would otherwise invalidate a capture that some thread has under way.
+    pub(crate) fn setup<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the second exchange puts the thread's mode back.
+        self.enter(|| unsafe {
+            cuda!(cuThreadExchangeStreamCaptureMode(&raw mut mode))?;
+            let result = work();
+            cuda!(cuThreadExchangeStreamCaptureMode(&raw mut mode)).and(result)
+        })
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if let Some(device) = self.primary_of {
+            // SAFETY: this balances the retain.
+            let _ = unsafe { cuda!(cuDevicePrimaryCtxRelease_v2(device)) };
+        }
+    }
+}
+
+/// A memory pool of our own, so that its settings are not forced on the application's.
+pub(crate) struct Pool(Handle);
+
+impl Pool {
+    pub(crate) fn new(device: sys::CUdevice) -> Result<Self> {
+        // Freed memory up to this much is kept for reuse, and the rest goes back at the next synchronisation.
+        let (mut pool, mut kept) = (ptr::null_mut(), 2 * WORKSPACE_LIMIT as u64);
+        // SAFETY: zero is the default of every property, and a location is two integers in every CUDA version.
+        unsafe {
+            let mut properties: sys::CUmemPoolProps = mem::zeroed();
+            properties.allocType = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+            (&raw mut properties.location)
+                .cast::<[i32; 2]>()
+                .write([sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, device]);
+            cuda!(cuMemPoolCreate(&raw mut pool, &raw const properties))?;
+            let this = Self(Handle(pool.cast()));
+            cuda!(cuMemPoolSetAttribute(
+                pool,
+                sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
+                (&raw mut kept).cast()
+            ))?;
+            Ok(this)
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        // SAFETY: the pool is live, and the driver keeps it until its queued frees are done.
+        let _ = unsafe { cuda!(cuMemPoolDestroy(self.0.0.cast())) };
+    }
+}
+
+type Retained = Arc<dyn Any + Send + Sync>;
+
+/// What destroyed graphs held. The driver's callback may not call the driver, so these are dropped by [`bury`].
+static RELEASED: Mutex<Vec<Retained>> = Mutex::new(Vec::new());
+
+/// Drops what destroyed graphs held.
+pub(crate) fn bury() {
+    let released = mem::take(&mut *RELEASED.lock());
+    drop(released);
+}
+
+impl Cuda {
+    /// The id and the graph of the capture that a stream is in.
+    unsafe fn capture(&self, stream: Handle) -> Result<Option<(u64, sys::CUgraph)>> {
+        let (mut status, mut id, mut graph) = (CU_STREAM_CAPTURE_STATUS_NONE, 0, ptr::null_mut());
+        // SAFETY: the stream is live, and the last two answers are optional.
+        let mut ask = || {
+            check("cuStreamGetCaptureInfo", unsafe {
+                (self.api.capture_info)(
+                    stream.0.cast(),
+                    &raw mut status,
+                    &raw mut id,
+                    &raw mut graph,
+                    ptr::null_mut(),
+                    ptr::null_mut(),
+                )
+            })
+        };
+        self.context.enter(&mut ask)?;
+        Ok((status != CU_STREAM_CAPTURE_STATUS_NONE).then_some((id, graph)))
+    }
+
+    /// # Safety
+    ///
+    /// The stream is live.
+    pub(crate) unsafe fn attach_to_graph(&self, stream: Handle, object: Retained) -> Result<()> {
+        unsafe extern "C" fn release(object: *mut c_void) {
+            // SAFETY: the driver calls this once, with the box below.
+            RELEASED.lock().push(*unsafe { Box::from_raw(object.cast::<Retained>()) });
+        }
+        // SAFETY: the stream is live, so is its graph, and that takes over the object's one reference.
+        self.context.setup(|| unsafe {
+            let Some((_, graph)) = self.capture(stream)? else { return Ok(()) };
+            let (mut user, flags) =
+                (ptr::null_mut(), sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32);
+            cuda!(cuUserObjectCreate(&raw mut user, Box::into_raw(Box::new(object)).cast(), Some(release), 1, flags))?;
+            cuda!(cuGraphRetainUserObject(
+                graph,
+                user,
+                1,
+                sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32
+            ))
+        })
+    }
+}
+
+/// Makes one call of the driver through [`Context::enter`] or [`Context::setup`].
+macro_rules! within {
+    ($self:ident.$how:ident, $name:ident $arguments:tt) => {
+        // SAFETY: see the module's documentation.
+        $self.context.$how(|| unsafe { cuda!($name $arguments) })
+    };
+}
+
+impl Runtime for Cuda {
+    const ASYNCHRONOUS: bool = true;
+
+    unsafe fn allocate(&self, stream: Handle, kind: MemoryKind, bytes: usize) -> Result<*mut u8> {
+        bury();
+        let (mut device, mut host, memory_bytes) = (0, ptr::null_mut(), self.caps().memory_bytes);
+        let allocated = match (kind, &self.pool) {
+            (MemoryKind::Pinned, _) => {
+                let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+                within!(self.setup, cuMemHostAlloc(&raw mut host, bytes, flags)).map(|()| host.cast())
+            }
+            _ if bytes as u64 > memory_bytes => Err(Error::OutOfMemory(format!("the device has {memory_bytes}"))),
+            (_, Some(pool)) => {
+                within!(self.setup, cuMemAllocFromPoolAsync(&raw mut device, bytes, pool.0.0.cast(), stream.0.cast()))
+                    .map(|()| device as _)
+            }
+            (_, None) => self.allocate_resident(bytes),
+        };
+        allocated.map_err(|error| match error {
+            Error::OutOfMemory(cause) => Error::OutOfMemory(format!("cannot allocate {bytes} bytes: {cause}")),
+            other => other,
+        })
+    }
+
+    unsafe fn free(&self, stream: Handle, kind: MemoryKind, memory: *mut u8, _: usize) -> Result<()> {
+        if kind == MemoryKind::Device && self.pool.is_some() {
+            return within!(self.setup, cuMemFreeAsync(memory as u64, stream.0.cast()));
+        }
+        within!(self.setup, cuStreamSynchronize(stream.0.cast()))?;
+        match kind {
+            MemoryKind::Pinned => within!(self.setup, cuMemFreeHost(memory.cast())),
+            MemoryKind::Device => within!(self.setup, cuMemFree_v2(memory as u64)),
+        }
+    }
+
+    unsafe fn copy(&self, stream: Handle, _: Direction, to: *mut u8, from: *const u8, bytes: usize) -> Result<()> {
+        within!(self.setup, cuMemcpyAsync(to as u64, from as u64, bytes, stream.0.cast()))
+    }
+
+    unsafe fn fill(&self, stream: Handle, to: *mut u8, byte: u8, bytes: usize) -> Result<()> {
+        within!(self.setup, cuMemsetD8Async(to as u64, byte, bytes, stream.0.cast()))
+    }
+
+    fn native_context(&self) -> Handle {
+        self.context.handle
+    }
+
+    fn create_stream(&self) -> Result<Handle> {
+        let mut stream = ptr::null_mut();
+        within!(self.setup, cuStreamCreate(&raw mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+        Ok(Handle(stream.cast()))
+    }
+
+    unsafe fn destroy_stream(&self, stream: Handle, owned: bool) {
+        if owned {
+            let _ = within!(self.setup, cuStreamDestroy_v2(stream.0.cast()));
+        }
+    }
+
+    unsafe fn synchronize(&self, stream: Handle) -> Result<()> {
+        within!(self.setup, cuStreamSynchronize(stream.0.cast()))
+    }
+
+    fn create_event(&self) -> Result<Handle> {
+        let mut event = ptr::null_mut();
+        within!(self.enter, cuEventCreate(&raw mut event, sys::CUevent_flags::CU_EVENT_DEFAULT as u32))?;
+        Ok(Handle(event.cast()))
+    }
+
+    unsafe fn destroy_event(&self, event: Handle) {
+        let _ = within!(self.enter, cuEventDestroy_v2(event.0.cast()));
+    }
+
+    unsafe fn record_event(&self, stream: Handle, event: Handle) -> Result<()> {
+        within!(self.enter, cuEventRecord(event.0.cast(), stream.0.cast()))
+    }
+
+    unsafe fn wait_event(&self, stream: Handle, event: Handle) -> Result<()> {
+        within!(self.enter, cuStreamWaitEvent(stream.0.cast(), event.0.cast(), 0))
+    }
+
+    unsafe fn poll_event(&self, event: Handle, block: bool) -> Result<bool> {
+        if block {
+            return within!(self.setup, cuEventSynchronize(event.0.cast())).map(|()| true);
+        }
+        // SAFETY: see the module's documentation.
+        self.context.setup(|| match unsafe { api::cuEventQuery(event.0.cast()) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => check("cuEventQuery", status).map(|()| true),
+        })
+    }
+
+    unsafe fn elapsed(&self, start: Handle, end: Handle) -> Result<f64> {
+        let mut milliseconds = 0.0;
+        // SAFETY: see the module's documentation.
+        self.context.setup(|| {
+            check("cuEventElapsedTime", unsafe {
+                (self.api.elapsed)(&raw mut milliseconds, start.0.cast(), end.0.cast())
+            })
+        })?;
+        Ok(f64::from(milliseconds) / 1e3)
+    }
+
+    unsafe fn capture_id(&self, stream: Handle) -> Result<Option<u64>> {
+        // SAFETY: see the module's documentation.
+        Ok(unsafe { self.capture(stream) }?.map(|(id, _)| id + 1))
+    }
+
+    unsafe fn begin_capture(&self, stream: Handle) -> Result<()> {
+        within!(self.enter, cuStreamBeginCapture_v2(stream.0.cast(), CU_STREAM_CAPTURE_MODE_RELAXED))
+    }
+
+    unsafe fn end_capture(&self, stream: Handle) -> Result<Handle> {
+        let (mut graph, mut ready) = (ptr::null_mut(), ptr::null_mut());
+        within!(self.enter, cuStreamEndCapture(stream.0.cast(), &raw mut graph))?;
+        let instantiated = within!(self.setup, cuGraphInstantiateWithFlags(&raw mut ready, graph, 0));
+        within!(self.setup, cuGraphDestroy(graph)).and(instantiated).map(|()| Handle(ready.cast()))
+    }
+
+    unsafe fn launch_graph(&self, stream: Handle, graph: Handle) -> Result<()> {
+        within!(self.enter, cuGraphLaunch(graph.0.cast(), stream.0.cast()))
+    }
+
+    unsafe fn destroy_graph(&self, graph: Handle) {
+        let _ = within!(self.setup, cuGraphExecDestroy(graph.0.cast()));
+        bury();
+    }
+}

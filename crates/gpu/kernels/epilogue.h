@@ -1,0 +1,119 @@
+// out[i,j] = activation(alpha * left[i] * right[j] * sum + beta * input[i,j]), for every product kernel.
+//
+// `store_result` does it all for one element. A kernel that stores vectors calls the parts: `row_factor`,
+// `col_factor`, `input_at` and `finish`. IN_TYPE must be defined. `Epilogue::defines` fixes the other choices at
+// compile time; without those macros they are read from the parameters.
+
+#define RELU 1
+#define GELU 2
+#define GELU_TANH 3
+#define SILU 4
+
+#ifdef OUT_TYPE
+#define CHOICE(fixed, read) (fixed)
+#else
+#define CHOICE(fixed, read) (read)
+#endif
+
+// `Sum` is what products are added in, and `Real` what the epilogue computes in.
+#if IN_TYPE == F64
+typedef double Sum;
+typedef double Real;
+#define REAL(literal) literal
+#define SCALAR(e, index) (((const double *)(e)->wide)[index])
+#else
+#if IN_TYPE == I8
+typedef i32 Sum;
+#else
+typedef float Sum;
+#endif
+typedef float Real;
+#define REAL(literal) literal##f
+#define SCALAR(e, index) ((e)->real[index])
+#endif
+
+// The addresses of the epilogue's operands for one entry of the batch.
+typedef struct {
+  u64 out, input, left, right;
+} Targets;
+
+DEVICE u32 out_type(const Epilogue *e) { return CHOICE(OUT_TYPE, e->dtype); }
+DEVICE bool has_input(const Epilogue *e) { return CHOICE(HAS_INPUT, e->input.address != 0); }
+
+DEVICE u64 scales_at(const Scales *scales, Entry entry) {
+  return scales->address + (entry.outer * scales->batch[0] + entry.inner * scales->batch[1]) * TYPE_BYTES(scales->dtype);
+}
+
+DEVICE Targets targets_at(const Epilogue *e, Entry entry) {
+  int bytes = TYPE_BYTES(out_type(e));
+  Targets at = {matrix_at(&e->out, entry, bytes), matrix_at(&e->input, entry, bytes), scales_at(&e->left, entry),
+                scales_at(&e->right, entry)};
+  return at;
+}
+
+DEVICE Real load_real(u64 address, i64 index, u32 type) {
+#if IN_TYPE == F64
+  return type == F64 ? AT(const double, address, index) : (double)AT(const float, address, index);
+#else
+  return load_f32(address, index, type);
+#endif
+}
+
+// alpha * left[i]
+DEVICE Real row_factor(const Epilogue *e, const Targets *at, i64 i) {
+  if (!CHOICE(HAS_LEFT, e->left.address != 0)) return SCALAR(e, 0);
+  return SCALAR(e, 0) * load_real(at->left, i * e->left.stride, e->left.dtype);
+}
+
+// right[j]
+DEVICE Real col_factor(const Epilogue *e, const Targets *at, i64 j) {
+  if (!CHOICE(HAS_RIGHT, e->right.address != 0)) return 1;
+  return load_real(at->right, j * e->right.stride, e->right.dtype);
+}
+
+// input[i,j], or zero without an input.
+DEVICE Real input_at(const Epilogue *e, const Targets *at, i64 i, i64 j) {
+  if (!has_input(e)) return 0;
+  return load_real(at->input, i * e->input.row + j * e->input.col, out_type(e));
+}
+
+DEVICE Real activate(u32 activation, Real x) {
+  if (activation == RELU) return x < 0 ? 0 : x;  // NaN fails the comparison, and so stays.
+  if (activation == GELU) return REAL(0.5) * x * (1 + erf(x * REAL(0.70710678118654752)));
+  if (activation == 0) return x;
+  // (1 + tanh(u)) / 2 is the logistic function of 2u, so both remaining activations are x times a logistic function.
+  Real t = activation == SILU ? x : x * (REAL(1.5957691216057308) + REAL(0.071354816272600250) * x * x);
+  return x / (1 + exp(-t));
+}
+
+// The value to round and store, from a sum, the product of its row and column factors, and its input.
+DEVICE Real finish(const Epilogue *e, Real sum, Real factor, Real input) {
+  Real x = factor * sum;
+  if (has_input(e)) x = fma(SCALAR(e, 1), input, x);
+  return activate(CHOICE(ACTIVATION, e->activation), x);
+}
+
+#if IN_TYPE == I8
+// The value to store in an i32 output, whose arithmetic wraps.
+DEVICE i32 finish_whole(const Epilogue *e, const Targets *at, i64 i, i64 j, i32 sum) {
+  u32 x = (u32)e->whole[0] * (u32)sum;
+  if (has_input(e)) x += (u32)e->whole[1] * AT(const u32, at->input, i * e->input.row + j * e->input.col);
+  return CHOICE(ACTIVATION, e->activation) == RELU && (i32)x < 0 ? 0 : (i32)x;
+}
+#endif
+
+DEVICE void store_result(const Epilogue *e, const Targets *at, i64 i, i64 j, Sum sum) {
+  i64 index = i * e->out.row + j * e->out.col;
+#if IN_TYPE == I8
+  if (out_type(e) == I32) {
+    AT(i32, at->out, index) = finish_whole(e, at, i, j, sum);
+    return;
+  }
+#endif
+  Real value = finish(e, (Real)sum, row_factor(e, at, i) * col_factor(e, at, j), input_at(e, at, i, j));
+#if IN_TYPE == F64
+  AT(double, at->out, index) = value;
+#else
+  store_f32(at->out, index, out_type(e), value);
+#endif
+}
