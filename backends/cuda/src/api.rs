@@ -24,7 +24,7 @@ functions! {
     cuEventCreate, cuEventDestroy_v2, cuEventRecord, cuEventQuery, cuEventSynchronize,
     cuStreamBeginCapture_v2, cuStreamEndCapture, cuThreadExchangeStreamCaptureMode,
     cuGraphInstantiateWithFlags, cuGraphDestroy, cuGraphLaunch, cuGraphExecDestroy,
-    cuUserObjectCreate, cuGraphRetainUserObject,
+    cuUserObjectCreate, cuGraphRetainUserObject, cuTensorMapEncodeTiled,
     cuModuleLoadData, cuModuleGetFunction, cuModuleUnload, cuFuncGetAttribute, cuFuncSetAttribute, cuLaunchKernelEx,
 }
 

@@ -5,6 +5,7 @@
 mod api;
 mod driver;
 mod families;
+pub mod hopper;
 mod libraries;
 mod nvrtc;
 mod runtime;
