@@ -33,6 +33,34 @@ apt_install() {
     DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=600 install --quiet=2 --yes --no-install-recommends "$@"
 }
 
+# testing_env NAME PACKAGE...: packages of Debian's testing suite and all that they need, unpacked in $TOOLS/NAME and not
+# installed. That suite moves, so it serves for generating bindings and for audits, and never for CI.
+testing_env() {
+    local folder=$TOOLS/$1 state package
+    shift
+    [ "$(cat "$folder/.pins" 2>/dev/null)" = "$*" ] && return
+    state=$(mktemp --directory)
+    mkdir -p "$state/lists/partial" "$state/archives/partial"
+    touch "$state/status"
+    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] http://deb.debian.org/debian testing main" \
+        >"$state/sources.list"
+    local apt=(apt-get --quiet=2 -o Dir::Etc::SourceList="$state/sources.list" -o Dir::Etc::SourceParts=-
+        -o Dir::State::Lists="$state/lists" -o Dir::State::status="$state/status" -o Dir::Cache="$state")
+    chmod a+rx "$state"
+    "${apt[@]}" update
+    "${apt[@]}" install --yes --download-only --no-install-recommends "$@"
+    rm -rf "$folder"
+    for package in "$state"/archives/*.deb; do dpkg-deb --extract "$package" "$folder"; done
+    rm -rf "$state"
+    echo "$*" >"$folder/.pins"
+}
+
+# testing_run NAME PROGRAM ARGUMENT...: runs a program of such a folder, with that suite's C library.
+testing_run() {
+    local root=$TOOLS/$1/usr
+    "$root"/lib/x86_64-linux-gnu/ld-linux-x86-64.so.2 --library-path "$root/lib/x86_64-linux-gnu" "$root/bin/$2" "${@:3}"
+}
+
 # run_steps FOLDER [NAME]...: the folder's scripts in order, or only those whose file name holds a NAME.
 run_steps() {
     local folder=$1 step started
