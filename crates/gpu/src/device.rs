@@ -5,16 +5,23 @@ use std::{any::Any, collections::HashMap, ffi::CStr, sync::Arc, time::Instant};
 use bytemuck::NoUninit;
 use parking_lot::Mutex;
 use polygemm_core::{Backend, DeviceInfo, Direction, Handle, Registry, Result, Schedules};
+use twox_hash::XxHash3_128;
 
-use crate::{Caps, DiskCache, Driver, Grid, Program, Resident, portable, workspace::Workspaces};
+use crate::{
+    Caps, DiskCache, Driver, Grid, Program, Resident,
+    check::{self, Verdicts},
+    portable,
+    workspace::Workspaces,
+};
 
-/// A program's place in the table. Its own lock lets different programs compile at the same time.
-type Loaded<F> = Arc<Mutex<Option<Arc<F>>>>;
+/// A program's function and its binary's hash. A lock for each lets different programs compile at the same time.
+type Loaded<F> = Arc<Mutex<Option<(Arc<F>, u128)>>>;
 
 /// One open GPU.
 pub struct Gpu<D: Driver> {
     functions: Mutex<HashMap<String, Loaded<D::Function>>>,
     binaries: DiskCache,
+    pub(crate) verdicts: Verdicts,
     schedules: Schedules,
     pub(crate) workspaces: Workspaces<D>,
     private_stream: Handle,
@@ -41,13 +48,17 @@ impl<D: Driver> Gpu<D> {
     pub fn function(&self, program: &Program) -> Result<Arc<D::Function>> {
         let loaded = self.functions.lock().entry(program.to_string()).or_default().clone();
         let mut loaded = loaded.lock();
-        if let Some(function) = &*loaded {
-            return Ok(function.clone());
-        }
-        let binary = self.binary(program)?;
-        // SAFETY: the binary is the compiler's for this program; the disk cache checks that it is whole.
-        let function = unsafe { self.driver.load(program, &binary) }?;
-        Ok(loaded.insert(Arc::new(function)).clone())
+        let (function, hash) = match &mut *loaded {
+            Some(loaded) => loaded,
+            vacant => {
+                let binary = self.binary(program)?;
+                // SAFETY: the binary is the compiler's for this program; the disk cache checks that it is whole.
+                let function = unsafe { self.driver.load(program, &binary) }?;
+                vacant.insert((Arc::new(function), XxHash3_128::oneshot(&binary)))
+            }
+        };
+        check::note_binary(*hash);
+        Ok(function.clone())
     }
 
     /// A program's binary, from the disk cache or from the compiler.
@@ -137,6 +148,7 @@ impl<D: Driver> Backend for Gpu<D> {
         Ok(Self {
             functions: Mutex::default(),
             binaries: DiskCache::open("kernels"),
+            verdicts: Verdicts::new(),
             schedules: Schedules::default(),
             workspaces: Workspaces::new(),
             private_stream: driver.create_stream()?,

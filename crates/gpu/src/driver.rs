@@ -55,6 +55,8 @@ impl Grid {
 pub trait Driver: Runtime + Sized {
     /// The name that `POLYGEMM_BACKEND` selects.
     const NAME: &'static CStr;
+    /// Whether kernels must pass the [first-use check](crate::check), because none has run on this vendor's hardware.
+    const CHECK_KERNELS: bool = false;
     /// A loaded kernel. It is dropped only when the device is closed, and before the driver.
     type Function: Send + Sync + 'static;
 

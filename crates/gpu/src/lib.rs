@@ -3,6 +3,7 @@
 //! A vendor implements [`Driver`]. [`Gpu`] makes a back end of it, with a kernel cache, a workspace for each stream and
 //! the [`portable`] kernels, which serve every problem.
 
+pub mod check;
 mod device;
 mod disk_cache;
 mod driver;
@@ -12,6 +13,7 @@ mod program;
 mod resident;
 mod workspace;
 
+pub use check::Checked;
 pub use device::Gpu;
 pub use disk_cache::DiskCache;
 pub use driver::{Caps, Driver, Grid};

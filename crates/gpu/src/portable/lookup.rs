@@ -9,7 +9,7 @@ use polygemm_core::{
     rank,
 };
 
-use crate::{Driver, Gpu, Grid, Program, Source, source};
+use crate::{Checked, Driver, Gpu, Grid, Program, Source, source};
 
 const SOURCES: &[Source] = &[source!("lookup.h")];
 const THREADS: u32 = 256;
@@ -23,7 +23,7 @@ pub(super) fn programs() -> Vec<Program> {
 }
 
 pub(super) fn register<D: Driver>(registry: &mut Registry<Gpu<D>>) {
-    registry.add(Lookup);
+    registry.add(Checked(Lookup));
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

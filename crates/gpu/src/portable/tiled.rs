@@ -10,7 +10,7 @@ use polygemm_core::{
 };
 
 use crate::{
-    Driver, Gpu, Grid, Program, Resident, Source,
+    Checked, Driver, Gpu, Grid, Program, Resident, Source,
     params::{EPILOGUE, PRODUCT, ProductParams},
     source,
 };
@@ -55,8 +55,8 @@ pub(super) fn programs() -> Vec<Program> {
 }
 
 pub(super) fn register<D: Driver>(registry: &mut Registry<Gpu<D>>) {
-    registry.add::<GemmProblem>(Tiled);
-    registry.add::<BsrProblem>(Tiled);
+    registry.add::<GemmProblem>(Checked(Tiled));
+    registry.add::<BsrProblem>(Checked(Tiled));
 }
 
 /// A sparse matrix's row starts and block columns on the device, as u32.
