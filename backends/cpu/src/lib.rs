@@ -2,12 +2,16 @@
 
 mod lookup;
 mod memory;
+mod processor;
 mod reference;
+#[allow(dead_code, reason = "no kernel is threaded yet")]
+mod threads;
 
 use std::ffi::CStr;
 
 use memory::HostMemory;
 use polygemm_core::{Backend, DeviceInfo, Handle, Registry, Result};
+use processor::PROCESSOR;
 
 /// The host's processors, as one device.
 pub struct Cpu;
@@ -18,11 +22,11 @@ impl Backend for Cpu {
     type Runtime = HostMemory;
 
     fn devices() -> Result<Vec<DeviceInfo>> {
-        Ok(vec![DeviceInfo { name: std::env::consts::ARCH.into(), unusable: None }])
+        Ok(vec![DeviceInfo { name: PROCESSOR.name.clone(), unusable: None }])
     }
 
     unsafe fn open(_: usize, _: Handle) -> Result<Self> {
-        Ok(Self)
+        threads::check().map(|()| Self)
     }
 
     fn runtime(&self) -> &HostMemory {
@@ -35,6 +39,15 @@ impl Backend for Cpu {
     }
 
     fn describe(&self) -> Vec<(&'static str, String)> {
-        vec![("architecture", std::env::consts::ARCH.into()), ("emulated", "false".into())]
+        let levels: Vec<_> = PROCESSOR.levels.iter().map(|level| level.name()).collect();
+        let mut facts = vec![
+            ("architecture", std::env::consts::ARCH.into()),
+            ("emulated", "false".into()),
+            ("instruction_sets", levels.join(" ")),
+            ("threads", threads::count().to_string()),
+        ];
+        facts.extend(PROCESSOR.caches.last().map(|bytes| ("cache_bytes", bytes.to_string())));
+        facts.extend(processor::memory_bytes().map(|bytes| ("memory_bytes", bytes.to_string())));
+        facts
     }
 }

@@ -1,0 +1,189 @@
+//! The process's one thread pool, behind [`parallel_for`].
+//!
+//! Threads start at the first job that wants them, spin briefly after each job and then sleep. The child of a `fork`
+//! starts its own. A caller that finds the pool busy works alone, and takes the pool as soon as it is free.
+
+pub(crate) mod scratch;
+mod team;
+
+use std::{
+    env,
+    num::NonZero,
+    ops::RangeInclusive,
+    ptr,
+    sync::{
+        LazyLock,
+        atomic::{AtomicBool, AtomicPtr, Ordering},
+        mpsc,
+    },
+    thread,
+};
+
+use polygemm_core::{Error, Result};
+use team::{Seat, Team};
+
+mod sync {
+    use std::time::{Duration, Instant};
+    pub(super) use std::{
+        sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize, Ordering},
+        thread::{Thread, park, yield_now},
+    };
+
+    /// A few times what waking a thread costs, which bridges the gaps between the layers of a model.
+    const SPIN: Duration = Duration::from_micros(200);
+
+    /// Whether `ready` became true within a short time.
+    pub(super) fn spin_until(ready: impl Fn() -> bool) -> bool {
+        let mut started = None;
+        loop {
+            for _ in 0..64 {
+                if ready() {
+                    return true;
+                }
+                std::hint::spin_loop();
+            }
+            if started.get_or_insert_with(Instant::now).elapsed() > SPIN {
+                return false;
+            }
+        }
+    }
+}
+
+const ALLOWED: RangeInclusive<usize> = 1..=1024;
+
+static SETTING: LazyLock<Result<usize>> =
+    LazyLock::new(|| parse(&env::var_os("POLYGEMM_THREADS").unwrap_or_default().to_string_lossy()));
+
+fn parse(setting: &str) -> Result<usize> {
+    if setting.trim().is_empty() {
+        // This is the smaller of the affinity mask and the container's quota.
+        return Ok(thread::available_parallelism().map_or(1, NonZero::get).min(*ALLOWED.end()));
+    }
+    setting.trim().parse().ok().filter(|threads| ALLOWED.contains(threads)).ok_or_else(|| {
+        Error::invalid("POLYGEMM_THREADS", format!("{setting:?} is not a whole number from 1 to {}", ALLOWED.end()))
+    })
+}
+
+/// Refuses a bad `POLYGEMM_THREADS`. The device does not open with one.
+pub(crate) fn check() -> Result<()> {
+    SETTING.clone().map(drop)
+}
+
+/// The most threads that a job gets, the caller included.
+pub(crate) fn count() -> usize {
+    *SETTING.as_ref().unwrap_or(&1)
+}
+
+/// Whether a caller holds the pool. It guards `TEAM`. A lock would stay locked in the child of a `fork`.
+static BUSY: AtomicBool = AtomicBool::new(false);
+static TEAM: AtomicPtr<Team> = AtomicPtr::new(ptr::null_mut());
+
+/// The right to use the team.
+struct Turn;
+
+impl Turn {
+    fn take() -> Option<Self> {
+        if BUSY.load(Ordering::Relaxed) || BUSY.swap(true, Ordering::Acquire) { None } else { Some(Self) }
+    }
+
+    fn team(&self) -> &Team {
+        if TEAM.load(Ordering::Relaxed).is_null() {
+            TEAM.store(Box::into_raw(Box::new(start_team())), Ordering::Relaxed);
+        }
+        // SAFETY: a team is never freed.
+        unsafe { &*TEAM.load(Ordering::Relaxed) }
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        BUSY.store(false, Ordering::Release);
+    }
+}
+
+/// Starts as many of the threads as the system allows. Each has made all its allocations when this returns.
+#[cold]
+fn start_team() -> Team {
+    #[cfg(unix)]
+    {
+        extern "C" fn forget_team() {
+            TEAM.store(ptr::null_mut(), Ordering::Relaxed);
+            BUSY.store(false, Ordering::Relaxed);
+        }
+        // SAFETY: the handler only stores to atomics, so it is safe after a `fork`, however often it is registered.
+        unsafe { libc::pthread_atfork(None, None, Some(forget_team)) };
+    }
+    let mut team = Team::new();
+    while team.len() < count() {
+        let (seat, member, (report, ready)) = (Seat::leak(), team.len(), mpsc::sync_channel(1));
+        let spawned = thread::Builder::new().name(format!("polygemm-{member}")).spawn(move || {
+            if scratch::get().is_ok() && report.send(()).is_ok() {
+                loop {
+                    seat.serve(member);
+                }
+            }
+        });
+        match spawned {
+            Ok(handle) if ready.recv().is_ok() => team.add(seat, handle.thread().clone()),
+            _ => break,
+        }
+    }
+    team
+}
+
+/// Calls `task` once with each of `0..tasks`, on up to `threads` threads, and returns when all calls have.
+///
+/// Each thread starts on its own contiguous share and then helps the others. Once the threads exist this allocates
+/// nothing. Handing out a job costs about a microsecond, so ask for one thread for every few microseconds of work.
+#[inline]
+pub(crate) fn parallel_for(threads: usize, tasks: usize, task: impl Fn(usize) + Sync) {
+    if threads.min(tasks) > 1 { share(threads, tasks, &task) } else { (0..tasks).for_each(task) }
+}
+
+fn share(threads: usize, tasks: usize, task: &(dyn Fn(usize) + Sync)) {
+    for first in 0..tasks {
+        if let Some(turn) = Turn::take() {
+            let left = tasks - first;
+            // SAFETY: this caller has the turn.
+            return unsafe { turn.team().run(threads.min(left), left, &|claims| claims.for_each(|i| task(first + i))) };
+        }
+        task(first);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{panic::catch_unwind, sync::atomic::AtomicUsize};
+
+    use super::*;
+
+    fn runs_each_task_once(tasks: usize) -> bool {
+        let runs: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
+        parallel_for(count(), tasks, |task| _ = runs[task].fetch_add(1, Ordering::Relaxed));
+        runs.into_iter().all(|runs| runs.into_inner() == 1)
+    }
+
+    #[test]
+    fn concurrent_callers_each_get_all_their_tasks() {
+        thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| assert!((0..300).all(runs_each_task_once)));
+            }
+        });
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_and_the_next_job_runs() {
+        assert!(catch_unwind(|| parallel_for(count(), 64, |task| assert_ne!(task, 63))).is_err());
+        assert!(runs_each_task_once(64));
+    }
+
+    #[test]
+    fn the_setting_is_a_small_whole_number() {
+        assert_eq!(parse(" 3 "), Ok(3));
+        assert_eq!(parse(""), Ok(thread::available_parallelism().unwrap().get()));
+        for bad in ["0", "-1", "two", "1.5", "1025"] {
+            assert!(parse(bad).unwrap_err().to_string().contains("POLYGEMM_THREADS"), "{bad}");
+        }
+    }
+}

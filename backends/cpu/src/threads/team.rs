@@ -1,0 +1,153 @@
+//! How a caller hands a job to waiting threads, and how they share its tasks.
+//!
+//! The caller never waits for a thread to wake: it offers the job, works on it itself, and withdraws the offers that
+//! nobody took. All synchronisation comes from `super::sync`, so that `tests/loom.rs` can check this very file.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use super::sync::{
+    AtomicBool, AtomicPtr, AtomicU32, AtomicUsize,
+    Ordering::{Acquire, Relaxed, Release},
+    Thread, park, spin_until, yield_now,
+};
+
+const IDLE: u32 = 0;
+const OFFERED: u32 = 1;
+const WORKING: u32 = 2;
+
+/// Keeps a value off its neighbours' cache lines, which processors fetch in pairs.
+#[repr(align(128))]
+struct Apart<T>(T);
+
+/// What one member of the team shares with the others. Seat 0 is the caller's.
+pub(crate) struct Seat {
+    state: Apart<AtomicU32>,
+    /// The job, while the state is not idle.
+    job: AtomicPtr<()>,
+    /// The next task of this member's share.
+    next: Apart<AtomicUsize>,
+}
+
+struct Job<'a> {
+    team: &'a Team,
+    members: usize,
+    tasks: usize,
+    work: &'a (dyn Fn(Claims<'_>) + Sync),
+    panicked: AtomicBool,
+}
+
+/// The seats, and the thread behind each but the first.
+pub(crate) struct Team {
+    seats: Vec<&'static Seat>,
+    threads: Vec<Thread>,
+}
+
+/// The tasks that one member gets: its own share in order, then what is left of the others'.
+///
+/// A share is the same on every run, so its data tends to stay in one core's cache.
+pub(crate) struct Claims<'a> {
+    job: &'a Job<'a>,
+    share: usize,
+    shares_left: usize,
+}
+
+impl Iterator for Claims<'_> {
+    type Item = usize;
+
+    fn next(&mut self) -> Option<usize> {
+        while self.shares_left > 0 {
+            let (next, end) = (&self.job.team.seats[self.share].next.0, self.job.share_start(self.share + 1));
+            // Looking first keeps a finished share's line shared instead of passing it from core to core.
+            if next.load(Relaxed) < end {
+                let task = next.fetch_add(1, Relaxed);
+                if task < end {
+                    return Some(task);
+                }
+            }
+            (self.share, self.shares_left) = ((self.share + 1) % self.job.members, self.shares_left - 1);
+        }
+        None
+    }
+}
+
+impl Job<'_> {
+    fn share_start(&self, member: usize) -> usize {
+        self.tasks / self.members * member + (self.tasks % self.members).min(member)
+    }
+
+    fn take_part(&self, member: usize) {
+        // Waking is a system call, so the members wake each other in a tree.
+        for child in (2 * member + 1..self.members).take(2) {
+            self.team.threads[child - 1].unpark();
+        }
+        let claims = Claims { job: self, share: member, shares_left: self.members };
+        if catch_unwind(AssertUnwindSafe(|| (self.work)(claims))).is_err() {
+            self.panicked.store(true, Relaxed);
+        }
+    }
+}
+
+impl Seat {
+    /// A seat that lives as long as the process, as its thread does.
+    pub(crate) fn leak() -> &'static Self {
+        let (state, next) = (Apart(AtomicU32::new(IDLE)), Apart(AtomicUsize::new(0)));
+        Box::leak(Box::new(Self { state, job: AtomicPtr::new(std::ptr::null_mut()), next }))
+    }
+
+    /// Takes part in the next job if one comes soon, and otherwise sleeps until one may have come.
+    pub(crate) fn serve(&self, member: usize) {
+        let state = &self.state.0;
+        if !spin_until(|| state.load(Relaxed) == OFFERED) {
+            park();
+        } else if state.compare_exchange(OFFERED, WORKING, Acquire, Relaxed).is_ok() {
+            // SAFETY: the job was stored before the offer, and its caller stays until this seat is idle again.
+            unsafe { &*self.job.load(Relaxed).cast::<Job<'_>>() }.take_part(member);
+            state.store(IDLE, Release);
+        }
+    }
+}
+
+impl Team {
+    /// A team of only the caller.
+    pub(crate) fn new() -> Self {
+        Self { seats: vec![Seat::leak()], threads: Vec::new() }
+    }
+
+    /// The number of members, which is also the number that the next one gets.
+    pub(crate) fn len(&self) -> usize {
+        self.seats.len()
+    }
+
+    /// Adds a thread that keeps calling [`Seat::serve`] on `seat`.
+    pub(crate) fn add(&mut self, seat: &'static Seat, thread: Thread) {
+        self.seats.push(seat);
+        self.threads.push(thread);
+    }
+
+    /// Runs `work` on up to `members` threads, whose claims together hold each of `0..tasks` once.
+    ///
+    /// # Safety
+    ///
+    /// No other `run` of this team is in progress.
+    pub(crate) unsafe fn run(&self, members: usize, tasks: usize, work: &(dyn Fn(Claims<'_>) + Sync)) {
+        let seats = &self.seats[..members.clamp(1, self.len())];
+        let job = Job { team: self, members: seats.len(), tasks, work, panicked: AtomicBool::new(false) };
+        for (member, seat) in seats.iter().enumerate() {
+            seat.next.0.store(job.share_start(member), Relaxed);
+            seat.job.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
+        }
+        // Last to first, so that whoever wakes a member has seen to it that its offer is there.
+        for seat in seats[1..].iter().rev() {
+            seat.state.0.store(OFFERED, Release);
+        }
+        job.take_part(0);
+        for Seat { state: Apart(state), .. } in &seats[1..] {
+            if state.compare_exchange(OFFERED, IDLE, Relaxed, Relaxed).is_err() {
+                while !spin_until(|| state.load(Acquire) == IDLE) {
+                    yield_now();
+                }
+            }
+        }
+        assert!(!job.panicked.load(Relaxed), "a task panicked");
+    }
+}
