@@ -16,7 +16,7 @@ use crate::{
         Api, cuda,
         sys::{self, CUdevice_attribute::*, CUfunction_attribute::*, CUlaunchAttributeID::*},
     },
-    families,
+    cublaslt, families,
     runtime::{Context, Pool},
 };
 
@@ -184,11 +184,13 @@ impl Driver for Cuda {
     }
 
     fn describe(&self) -> Vec<(&'static str, String)> {
-        let libraries = format!("NVRTC {}", self.nvrtc.version());
+        let cublaslt = cublaslt::version(self.api).map(|version| format!(", cuBLASLt {version}")).unwrap_or_default();
+        let libraries = format!("NVRTC {}{cublaslt}", self.nvrtc.version());
         vec![("driver", self.driver_version()), ("libraries", libraries), ("emulated", "false".into())]
     }
 
     fn register(&self, registry: &mut Registry<Backend>) {
+        cublaslt::register(self.api, registry);
         families::register(&self.caps, registry);
     }
 
@@ -231,8 +233,8 @@ impl Driver for Cuda {
     #[inline]
     unsafe fn launch(&self, function: &Function, stream: Handle, grid: Grid, params: &[u8]) -> Result<()> {
         let mut parameters = [params.as_ptr().cast_mut().cast()];
-        // SAFETY: the caller vouches for the launch, and the driver copies the parameter before it returns.
         self.context.enter(|| {
+            // SAFETY: the caller vouches for the launch, and the driver copies the parameter before it returns.
             self.with_config(function, stream, grid, |config| unsafe {
                 cuda!(cuLaunchKernelEx(config, function.function.0.cast(), parameters.as_mut_ptr(), ptr::null_mut()))
             })

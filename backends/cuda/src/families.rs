@@ -3,9 +3,11 @@
 use polygemm_core::Registry;
 use polygemm_gpu::{Caps, Program, portable};
 
-use crate::Backend;
+use crate::{Backend, streaming};
 
-pub(crate) fn register(_caps: &Caps, _registry: &mut Registry<Backend>) {
+pub(crate) fn register(_caps: &Caps, registry: &mut Registry<Backend>) {
+    streaming::register(registry);
+
     // Dense products.
 
     // Block-sparse products.
@@ -14,8 +16,10 @@ pub(crate) fn register(_caps: &Caps, _registry: &mut Registry<Backend>) {
 }
 
 /// Programs that between them reach every kernel source that such a device runs, for compiling without one.
-pub fn programs(_caps: &Caps) -> Vec<Program> {
+pub fn programs(caps: &Caps) -> Vec<Program> {
     let mut programs = portable::programs();
+    programs.extend(streaming::programs(caps));
+
     // Dense products.
 
     // Block-sparse products.

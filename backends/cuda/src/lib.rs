@@ -3,12 +3,14 @@
 //! It builds with no toolkit. At run time it needs the driver and NVRTC, and uses cuBLASLt if that is installed.
 
 mod api;
+mod cublaslt;
 mod driver;
 mod families;
 pub mod hopper;
 mod libraries;
 mod nvrtc;
 mod runtime;
+mod streaming;
 
 pub use driver::{Cuda, Function};
 pub use families::programs;

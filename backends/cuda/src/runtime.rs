@@ -119,8 +119,8 @@ impl Cuda {
     /// The id and the graph of the capture that a stream is in.
     unsafe fn capture(&self, stream: Handle) -> Result<Option<(u64, sys::CUgraph)>> {
         let (mut status, mut id, mut graph) = (CU_STREAM_CAPTURE_STATUS_NONE, 0, ptr::null_mut());
-        // SAFETY: the stream is live, and the last two answers are optional.
         let mut ask = || {
+            // SAFETY: the stream is live, and the last two answers are optional.
             check("cuStreamGetCaptureInfo", unsafe {
                 (self.api.capture_info)(
                     stream.0.cast(),
@@ -221,6 +221,14 @@ impl Runtime for Cuda {
         Ok(Handle(stream.cast()))
     }
 
+    unsafe fn import_stream(&self, native: Handle) -> Result<Handle> {
+        // `CU_STREAM_PER_THREAD` names another stream on each thread, so a workspace could not belong to it.
+        if native.0.addr() == 2 {
+            return Err(Error::Unsupported("the per-thread default stream cannot be imported".into()));
+        }
+        Ok(native)
+    }
+
     unsafe fn destroy_stream(&self, stream: Handle, owned: bool) {
         if owned {
             let _ = within!(self.setup, cuStreamDestroy_v2(stream.0.cast()));
@@ -262,8 +270,8 @@ impl Runtime for Cuda {
 
     unsafe fn elapsed(&self, start: Handle, end: Handle) -> Result<f64> {
         let mut milliseconds = 0.0;
-        // SAFETY: see the module's documentation.
         self.context.setup(|| {
+            // SAFETY: see the module's documentation.
             check("cuEventElapsedTime", unsafe {
                 (self.api.elapsed)(&raw mut milliseconds, start.0.cast(), end.0.cast())
             })

@@ -32,6 +32,15 @@ typedef float Real;
 #define SCALAR(e, index) ((e)->real[index])
 #endif
 
+// a * b + sum, which wraps for integers.
+DEVICE Sum add_product(Sum a, Sum b, Sum sum) {
+#if IN_TYPE == I8
+  return (i32)((u32)(a * b) + (u32)sum);
+#else
+  return fma(a, b, sum);
+#endif
+}
+
 // The addresses of the epilogue's operands for one entry of the batch.
 typedef struct {
   u64 out, input, left, right;

@@ -20,14 +20,6 @@ DEVICE Sum load_operand(u64 address, i64 index) {
 #endif
 }
 
-DEVICE Sum add_product(Sum a, Sum b, Sum sum) {
-#if IN_TYPE == I8
-  return (i32)((u32)(a * b) + (u32)sum);
-#else
-  return fma(a, b, sum);
-#endif
-}
-
 // Fills `tile[term][line]` for `width` lines, of which the first `lines` exist; what does not exist becomes zero.
 // `term_at` holds each term's offset. Neighbouring threads read along the contiguous axis.
 DEVICE void stage(LOCAL Sum *tile, int width, u64 address, i64 line_stride, i64 lines, LOCAL const i64 *term_at,

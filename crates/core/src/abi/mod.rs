@@ -88,8 +88,8 @@ impl Sink {
     pub fn collect(call: impl FnOnce(*const Self, *mut Failure) -> u32) -> Result<Vec<(String, Option<String>)>> {
         type Items = Vec<(String, Option<String>)>;
         unsafe extern "C" fn emit(context: *mut c_void, name: *const c_char, detail: *const c_char) {
-            // SAFETY: the callee passes null or a terminated string.
             let owned = |text: *const c_char| {
+                // SAFETY: the callee passes null or a terminated string.
                 (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
             };
             // SAFETY: the context is the vector below, which nothing else touches during the call.

@@ -120,8 +120,8 @@ impl Device {
     pub fn facts(&self) -> &BTreeMap<String, String> {
         self.0.facts.get_or_init(|| {
             let link = &self.0.link;
-            // SAFETY: the device is open, and the sink and the failure are live during the call.
             let facts = link.table.describe.and_then(|describe| {
+                // SAFETY: the device is open, and the sink and the failure are live during the call.
                 Sink::collect(|sink, failure| unsafe { describe(link.handle, sink, failure) }).ok()
             });
             facts.into_iter().flatten().map(|(key, value)| (key, value.unwrap_or_default())).collect()

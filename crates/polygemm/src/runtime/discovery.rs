@@ -110,8 +110,8 @@ fn load(path: &Path) -> Result<Checked> {
         unsafe { Library::new(path) }.map_err(|error| Error::Plugin(error.source().unwrap_or(&error).to_string()))?;
     // Nothing is ever unloaded: its threads and thread-local destructors may outlive every device.
     let library = std::mem::ManuallyDrop::new(library);
-    // SAFETY: a symbol of this name is an entry point, and only this version's is called.
     let entry = |major: u32| {
+        // SAFETY: a symbol of this name is an entry point, and only this version's is called.
         unsafe { library.get::<unsafe extern "C" fn() -> *const Table>(format!("polygemm_backend_v{major}")) }.ok()
     };
     match entry(ABI_MAJOR) {
