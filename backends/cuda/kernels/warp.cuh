@@ -45,14 +45,14 @@ template <int BYTES, int COUNT, typename Describe> DEVICE void copy_pieces(Descr
     }
   } else {
     typedef typename Bits<BYTES>::Type Word;
-    constexpr int GROUP = COUNT < 16 ? COUNT : 16;
-    _Pragma("unroll 1") for (int first = 0; first < COUNT; first += GROUP) {
-      Word words[GROUP];
-      UNROLL for (int i = 0; i < GROUP; i++) {
+    constexpr int AT_ONCE = COUNT < 16 ? COUNT : 16;
+    _Pragma("unroll 1") for (int first = 0; first < COUNT; first += AT_ONCE) {
+      Word words[AT_ONCE];
+      UNROLL for (int i = 0; i < AT_ONCE; i++) {
         const Piece next = piece(first + i);
         words[i] = next.to && next.valid > 0 ? __ldg((const Word *)next.from) : 0;
       }
-      UNROLL for (int i = 0; i < GROUP; i++) {
+      UNROLL for (int i = 0; i < AT_ONCE; i++) {
         if (u8 *to = piece(first + i).to) *(Word *)to = words[i];
       }
     }
