@@ -2,13 +2,12 @@
 
 use std::{
     env,
-    ffi::{CStr, OsStr, c_void},
-    fs,
-    mem::MaybeUninit,
+    ffi::c_void,
     path::{Path, PathBuf},
 };
 
 use libloading::Library;
+pub(crate) use polygemm_gpu::library::{entries, file_of};
 
 /// Opens `lib<stem>.so.<major>` for the first major version that is installed. `package` is its folder in CUDA 12's
 /// wheels. The library is never unloaded.
@@ -32,28 +31,6 @@ pub(crate) fn load(file: &Path) -> Option<&'static Library> {
         unsafe { Library::new(file) }.inspect_err(|error| log::trace!("{}: {error:?}", file.display())).ok()?;
     log::debug!("loaded {}", file.display());
     Some(Box::leak(Box::new(library)))
-}
-
-/// The entries of a folder whose names start with `prefix`.
-pub(crate) fn entries(folder: &Path, prefix: &'static str) -> impl Iterator<Item = PathBuf> + use<> {
-    let all = fs::read_dir(folder).into_iter().flatten().flatten();
-    all.filter(move |entry| entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes()))
-        .map(|entry| entry.path())
-}
-
-/// The loaded file that holds an address.
-pub(crate) fn file_of(address: *const c_void) -> Option<PathBuf> {
-    #[cfg(unix)]
-    {
-        let mut info = MaybeUninit::<libc::Dl_info>::uninit();
-        // SAFETY: on success `dladdr` fills the struct, whose name lives as long as the file is loaded.
-        let name = unsafe {
-            (libc::dladdr(address, info.as_mut_ptr()) != 0).then(|| CStr::from_ptr(info.assume_init().dli_fname))
-        }?;
-        Some(<OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(name.to_bytes()).into())
-    }
-    #[cfg(not(unix))]
-    None
 }
 
 fn folders(package: &str, major: u32) -> Vec<PathBuf> {

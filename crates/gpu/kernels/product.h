@@ -40,6 +40,13 @@ typedef struct {
   i64 m, n, k, inner, count;
 } ProductParams;
 
+// The parameter of the kernels that `tiles.rs` launches.
+typedef struct {
+  ProductParams product;
+  u64 crow, col;
+  i64 block_m, block_k;
+} TiledParams;
+
 // A position on the two batch axes.
 typedef struct {
   i64 outer, inner;

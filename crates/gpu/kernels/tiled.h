@@ -6,12 +6,6 @@
 #define SIDE 4
 #define TILE_K 16
 
-typedef struct {
-  ProductParams product;
-  u64 crow, col;
-  i64 block_m, block_k;
-} TiledParams;
-
 DEVICE Sum load_operand(u64 address, i64 index) {
 #if IN_TYPE == I8
   return AT(const i8, address, index);

@@ -7,10 +7,12 @@ pub mod check;
 mod device;
 mod disk_cache;
 mod driver;
+pub mod library;
 pub mod params;
 pub mod portable;
 mod program;
 mod resident;
+pub mod tiles;
 mod workspace;
 
 pub use check::Checked;

@@ -8,8 +8,8 @@ mod lookup;
 mod tiled;
 
 use polygemm_core::Registry;
-pub use tiled::Indices;
 
+pub use crate::tiles::Indices;
 use crate::{Driver, Gpu, Program};
 
 /// Every portable program.
