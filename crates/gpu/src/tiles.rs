@@ -21,6 +21,8 @@ pub struct Work {
     pub block: [u64; 2],
     /// Whether A is block-sparse.
     pub sparse: bool,
+    /// The terms of the longest sum. Repeated block columns can make it more than `k`.
+    pub terms: u64,
 }
 
 impl Work {
@@ -33,13 +35,14 @@ impl Work {
 
 impl From<&GemmProblem> for Work {
     fn from(problem: &GemmProblem) -> Self {
-        Self { product: problem.product, block: [problem.m, problem.k], sparse: false }
+        Self { product: problem.product, block: [problem.m, problem.k], sparse: false, terms: problem.k }
     }
 }
 
 impl From<&BsrProblem> for Work {
     fn from(problem: &BsrProblem) -> Self {
-        Self { product: problem.product, block: [problem.block_m.into(), problem.block_k.into()], sparse: true }
+        let block = [problem.block_m.into(), problem.block_k.into()];
+        Self { product: problem.product, block, sparse: true, terms: u64::from(problem.longest_row) * block[1] }
     }
 }
 
@@ -117,7 +120,8 @@ impl<D: Driver, O: Op<Args = ProductArgs>> Kernel<Gpu<D>, O> for Prepared<D> {
     }
 }
 
-struct Tiled<T>(T);
+/// The dense and the sparse family of a tiling, for a back end that wraps them before it registers them.
+pub struct Tiled<T>(pub T);
 
 impl<T> Tiled<T> {
     fn prepared<D: Driver>(&self, gpu: &Gpu<D>, work: Work, config: &T::Config) -> Result<Prepared<D>>
