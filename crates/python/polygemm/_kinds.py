@@ -1,0 +1,143 @@
+"""What differs between array libraries. None is imported here before one of its arrays has been seen."""
+
+import functools
+import importlib
+from typing import Any
+
+TYPE_NAMES = {
+    "f64": "float64",
+    "f32": "float32",
+    "f16": "float16",
+    "bf16": "bfloat16",
+    "i8": "int8",
+    "i32": "int32",
+    "i64": "int64",
+}
+
+
+def short_type_name(dtype: Any) -> str:
+    """polygemm's name for any library's type, or for a type's name."""
+    name = getattr(dtype, "__name__", None) or str(dtype).rpartition(".")[2]
+    return next((short for short, long in TYPE_NAMES.items() if long == name), name)
+
+
+class Library:
+    """A library that follows the array API standard. It has no current stream, so a call waits for its work."""
+
+    is_torch = False
+    on_host = False
+    immutable = False
+
+    def namespace(self, array: Any) -> Any:
+        """The module with the library's functions."""
+        return array.__array_namespace__()
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        """A new array on the device of `like`."""
+        namespace = self.namespace(like)
+        return namespace.empty(shape, dtype=getattr(namespace, TYPE_NAMES[dtype]), device=like.device)
+
+    def export(self, array: Any, stream: int | None) -> Any:
+        """The array's DLPack capsule, ready for use on `stream`, or else on the library's current one."""
+        stream = stream if array.__dlpack_device__()[0] != 1 else None
+        try:
+            return array.__dlpack__(stream=stream, max_version=(1, 0))
+        except TypeError:  # The library predates DLPack 1.0.
+            return array.__dlpack__(stream=stream)
+
+    def stream_handle(self, ordinal: int) -> int | None:
+        """The handle of the current stream of a GPU, if the library has one."""
+        return None
+
+
+class Jax(Library):
+    immutable = True
+
+
+class NumPy(Library):
+    on_host = True
+
+    def __init__(self) -> None:
+        self.module = importlib.import_module("numpy")
+
+    def namespace(self, array: Any) -> Any:
+        return self.module
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        return self.module.empty(shape, TYPE_NAMES[dtype])
+
+    def export(self, array: Any, stream: int | None) -> Any:
+        try:
+            return array.__dlpack__(max_version=(1, 0))
+        except (BufferError, TypeError):
+            # NumPy cannot export the bfloat16 of ml_dtypes. The tuple tells the native side what the bits mean.
+            if array.dtype.name == "bfloat16":
+                return (super().export(array.view("float16"), None),)
+            return super().export(array, None)
+
+
+class CuPy(Library):
+    PER_THREAD_STREAM = 2
+    NO_WAIT = -1
+
+    def __init__(self) -> None:
+        self.module = importlib.import_module("cupy")
+
+    def namespace(self, array: Any) -> Any:
+        return self.module
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        with like.device:
+            return self.module.empty(shape, TYPE_NAMES[dtype])
+
+    def export(self, array: Any, stream: int | None) -> Any:
+        return array.__dlpack__(stream=self.NO_WAIT if stream is None else stream)
+
+    def stream(self, ordinal: int) -> Any:
+        return self.module.cuda.get_current_stream(ordinal)
+
+    def stream_handle(self, ordinal: int) -> int | None:
+        handle: int = self.stream(ordinal).ptr
+        return None if handle == self.PER_THREAD_STREAM else handle
+
+
+class Torch(Library):
+    is_torch = True
+
+    def __init__(self) -> None:
+        self.module = torch = importlib.import_module("torch")
+        self.types = {short: getattr(torch, long) for short, long in TYPE_NAMES.items()}
+        self.is_grad_enabled = torch.is_grad_enabled
+        # Autograd must learn that an output was overwritten, in case a backward pass needs its old value.
+        self.increment_version = torch.autograd.graph.increment_version
+
+    def namespace(self, array: Any) -> Any:
+        return self.module
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        return like.new_empty(shape, dtype=self.types[dtype])
+
+    def export(self, array: Any, stream: int | None) -> Any:
+        if stream is None:
+            return self.module.utils.dlpack.to_dlpack(array)
+        return super().export(array.detach(), stream)
+
+    def stream(self, ordinal: int) -> Any:
+        return self.module.cuda.current_stream(ordinal)
+
+    def stream_handle(self, ordinal: int) -> int | None:
+        return int(self.stream(ordinal).cuda_stream)
+
+
+LIBRARIES: dict[str, type[Library]] = {"torch": Torch, "numpy": NumPy, "cupy": CuPy, "jax": Jax, "jaxlib": Jax}
+
+
+@functools.cache
+def _library(package: str) -> Library:
+    return LIBRARIES.get(package, Library)()
+
+
+def library_of(array_type: type) -> Library:
+    """The library of a type of array, or of the type that it derives from."""
+    packages = (base.__module__.partition(".")[0] for base in array_type.__mro__)
+    return _library(next((package for package in packages if package in LIBRARIES), ""))

@@ -1,0 +1,37 @@
+//! The native part of the Python package. It turns arrays into views, and leaves all validation to `polygemm`.
+//!
+//! What differs between array libraries, apart from DLPack itself, is in `polygemm/_kinds.py`.
+
+mod array;
+mod bsr;
+mod dlpack;
+mod error;
+mod kind;
+mod lookup;
+mod product;
+mod target;
+
+use std::ffi::OsString;
+
+use pyo3::prelude::*;
+
+/// Runs the `polygemm` command, and returns its exit status. `program` is the command line that starts it again.
+#[pyfunction]
+fn run_command(py: Python<'_>, program: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| polygemm_cli::run(&program, arguments))
+}
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::{
+        bsr::Bsr,
+        lookup::cache_lookup,
+        product::{bsr_addmm, gemm},
+        run_command,
+    };
+
+    #[pymodule_export]
+    #[allow(non_upper_case_globals, reason = "Python's name")]
+    const __version__: &str = env!("CARGO_PKG_VERSION");
+}

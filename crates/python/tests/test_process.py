@@ -1,0 +1,91 @@
+"""Importing, forking, threads, the command and the distributed example."""
+
+import concurrent.futures
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import polygemm
+
+
+def python(*arguments, **environment):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+
+
+def test_importing_starts_no_thread_driver_or_array_library():
+    done = python(
+        "-c",
+        """
+import os, sys, polygemm
+assert len(os.listdir('/proc/self/task')) == 1
+assert 'libcuda' not in open('/proc/self/maps').read()
+assert not {'numpy', 'torch'} & set(sys.modules)
+""",
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_forked_child_computes_after_its_parent_has():
+    done = python(
+        "-c",
+        """
+import os, numpy, polygemm
+a = numpy.ones((300, 300), 'float32')
+right = lambda: bool((polygemm.gemm(a, a) == 300).all())
+assert right()
+if (child := os.fork()) == 0:
+    os._exit(0 if right() else 1)
+assert os.waitpid(child, 0)[1] == 0 and right()
+""",
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def test_concurrent_callers_get_their_own_results():
+    def work(value):
+        a, b = np.full((96, 96), value, np.float32), np.ones((96, 96), np.float32)
+        return all((polygemm.gemm(a, b) == 96 * value).all() for _ in range(20))
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(work, range(8)))
+
+
+def test_other_threads_run_during_a_call():
+    a, ticks, stop = np.ones((400, 400), np.float32), [], threading.Event()
+
+    def tick():
+        while not stop.is_set():
+            ticks.append(None)
+            time.sleep(0.0001)
+
+    interval, thread = sys.getswitchinterval(), threading.Thread(target=tick)
+    # With this interval, only a call that releases the GIL lets the other thread in.
+    sys.setswitchinterval(1000)
+    try:
+        out = polygemm.gemm(a, a)
+        thread.start()
+        before = len(ticks)
+        assert any(polygemm.gemm(a, a, out=out) is out and len(ticks) > before for _ in range(1000))
+    finally:
+        stop.set()
+        sys.setswitchinterval(interval)
+
+
+def test_the_command():
+    assert "selected: cpu" in python("-m", "polygemm", "devices", POLYGEMM_BACKEND="cpu").stdout
+    assert python("-m", "polygemm", "devices", POLYGEMM_BACKEND="cdua").returncode == 2
+
+
+def test_two_ranks_match_one_process_and_share_a_tuning_file(tmp_path):
+    done = python(Path(__file__).parents[1] / "examples/tensor_parallel.py", POLYGEMM_CACHE_DIR=str(tmp_path))
+    assert done.returncode == 0 and done.stdout.count("matches one process") == 2, done.stderr
