@@ -2,7 +2,7 @@
 
 use std::{ffi::c_void, fmt};
 
-use bytemuck::{CheckedBitPattern, NoUninit, Zeroable};
+use bytemuck::{CheckedBitPattern, NoUninit, Pod, Zeroable};
 
 use super::{Layout, NoStructure, Op, OpId};
 use crate::DType;
@@ -17,6 +17,30 @@ pub const fn hash_key(key: i64) -> u64 {
     hash = (hash ^ (hash >> 33)).wrapping_mul(0xff51_afd7_ed55_8ccd);
     hash = (hash ^ (hash >> 33)).wrapping_mul(0xc4ce_b9fe_1a85_ec53);
     hash ^ (hash >> 33)
+}
+
+/// A number of sets below 2^31, with the reciprocal that finds a key's set without a division.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Sets {
+    count: u64,
+    reciprocal: u64,
+}
+
+impl Sets {
+    /// At least one set.
+    pub const fn new(count: u32) -> Self {
+        Self { count: count as u64, reciprocal: u64::MAX / count as u64 }
+    }
+
+    /// A key's set.
+    #[inline]
+    pub const fn of(self, key: i64) -> usize {
+        let hash = hash_key(key);
+        // The quotient is exact or one too small.
+        let rest = hash - ((hash as u128 * self.reciprocal as u128) >> 64) as u64 * self.count;
+        (if rest < self.count { rest } else { rest - self.count }) as usize
+    }
 }
 
 /// For each key, `set * ways + way` of the lowest way of its set that holds it, else -1.
@@ -101,6 +125,15 @@ mod tests {
             [(0, 0), (1, 0xb456_bcfc_34c2_cb2c), (-1, 0x64b5_720b_4b82_5f21), (1 << 32, 0xba3a_9e16_0a5f_1419)]
         {
             assert_eq!(super::hash_key(key), hash);
+        }
+    }
+
+    #[test]
+    fn the_reciprocal_gives_the_exact_remainder() {
+        for sets in [1, 2, 3, 7, 1024, 312_500, (1 << 30) + 1, i32::MAX as u32] {
+            for key in (-5000..5000).chain([i64::MIN, i64::MAX]) {
+                assert_eq!(super::Sets::new(sets).of(key) as u64, super::hash_key(key) % u64::from(sets));
+            }
         }
     }
 }

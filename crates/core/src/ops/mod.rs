@@ -5,6 +5,7 @@
 //! Each starts with its own size as a `u32` and grows only at the end, where zero means "as before".
 
 mod bsr;
+pub mod cache;
 mod gemm;
 mod lookup;
 mod product;
@@ -13,8 +14,9 @@ use std::fmt::{Debug, Display};
 
 pub use bsr::{BsrProblem, BsrStructure};
 use bytemuck::{CheckedBitPattern, NoUninit, Zeroable};
+use cache::CacheStep;
 pub use gemm::GemmProblem;
-pub use lookup::{LookupArgs, LookupProblem, MAX_WAYS, hash_key};
+pub use lookup::{LookupArgs, LookupProblem, MAX_WAYS, Sets, hash_key};
 pub use product::{Activation, Input, Layout, MAX_ALIGN, Math, Output, Product, ProductArgs, Scale};
 
 /// An op's number in the plug-in table.
@@ -31,6 +33,28 @@ impl OpId {
     pub const BSR_ADDMM: Self = Self(3);
     /// A set-associative lookup: a [`LookupProblem`].
     pub const CACHE_LOOKUP: Self = Self(4);
+    /// An embedding cache's [`CacheStep::MapKeys`].
+    pub const CACHE_MAP_KEYS: Self = Self(CacheStep::MapKeys as u32);
+    /// An embedding cache's [`CacheStep::Prefetch`].
+    pub const CACHE_PREFETCH: Self = Self(CacheStep::Prefetch as u32);
+    /// An embedding cache's [`CacheStep::Find`].
+    pub const CACHE_FIND: Self = Self(CacheStep::Find as u32);
+    /// An embedding cache's [`CacheStep::Gather`].
+    pub const CACHE_GATHER: Self = Self(CacheStep::Gather as u32);
+    /// An embedding cache's [`CacheStep::Pool`].
+    pub const CACHE_POOL: Self = Self(CacheStep::Pool as u32);
+    /// An embedding cache's [`CacheStep::Update`].
+    pub const CACHE_UPDATE: Self = Self(CacheStep::Update as u32);
+    /// An embedding cache's [`CacheStep::Flush`].
+    pub const CACHE_FLUSH: Self = Self(CacheStep::Flush as u32);
+    /// An embedding cache's [`CacheStep::Pin`].
+    pub const CACHE_PIN: Self = Self(CacheStep::Pin as u32);
+    /// An embedding cache's [`CacheStep::Unpin`].
+    pub const CACHE_UNPIN: Self = Self(CacheStep::Unpin as u32);
+    /// An embedding cache's [`CacheStep::Import`].
+    pub const CACHE_IMPORT: Self = Self(CacheStep::Import as u32);
+    /// An embedding cache's [`CacheStep::Export`].
+    pub const CACHE_EXPORT: Self = Self(CacheStep::Export as u32);
 
     /// Every op, with the name that reports use.
     pub const ALL: &[(Self, &str)] = &[
@@ -38,6 +62,17 @@ impl OpId {
         (Self::BATCHED_GEMM, "batched_gemm"),
         (Self::BSR_ADDMM, "bsr_addmm"),
         (Self::CACHE_LOOKUP, "cache_lookup"),
+        (Self::CACHE_MAP_KEYS, "cache_map_keys"),
+        (Self::CACHE_PREFETCH, "cache_prefetch"),
+        (Self::CACHE_FIND, "cache_find"),
+        (Self::CACHE_GATHER, "cache_gather"),
+        (Self::CACHE_POOL, "cache_pool"),
+        (Self::CACHE_UPDATE, "cache_update"),
+        (Self::CACHE_FLUSH, "cache_flush"),
+        (Self::CACHE_PIN, "cache_pin"),
+        (Self::CACHE_UNPIN, "cache_unpin"),
+        (Self::CACHE_IMPORT, "cache_import"),
+        (Self::CACHE_EXPORT, "cache_export"),
     ];
 
     /// The name that reports use.

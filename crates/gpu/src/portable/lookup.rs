@@ -5,13 +5,17 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 use polygemm_core::{
     Family, Handle, Kernel, Offer, Registry, Request, Result,
-    ops::{LookupArgs, LookupProblem},
+    ops::{LookupArgs, LookupProblem, Sets},
     rank,
 };
 
 use crate::{Checked, Driver, Gpu, Grid, Program, Source, source};
 
-const SOURCES: &[Source] = &[source!("lookup.h")];
+/// From a key to its set, and what else every lookup and cache kernel needs.
+pub const SETS: Source = source!("sets.h");
+/// [`LookupParams`]. It follows [`SETS`].
+pub const LOOKUP_PARAMS: Source = source!("lookup_params.h");
+const SOURCES: &[Source] = &[SETS, LOOKUP_PARAMS, source!("lookup.h")];
 const THREADS: u32 = 256;
 
 fn program() -> Program {
@@ -26,9 +30,10 @@ pub(super) fn register<D: Driver>(registry: &mut Registry<Gpu<D>>) {
     registry.add(Checked(Lookup));
 }
 
+/// The parameter of every CacheLookup kernel.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct LookupParams {
+pub struct LookupParams {
     keys: u64,
     tags: u64,
     out: u64,
@@ -40,10 +45,32 @@ struct LookupParams {
     out_stride: i64,
     set_stride: i64,
     way_stride: i64,
-    sets: u32,
+    sets: Sets,
     ways: u32,
     key_bytes: u32,
-    reserved: u32,
+}
+
+impl LookupParams {
+    /// The parameters of one call.
+    #[inline]
+    pub fn new(problem: &LookupProblem, args: &LookupArgs) -> Self {
+        Self {
+            keys: args.keys as u64,
+            tags: args.tags as u64,
+            out: args.out as u64,
+            misses: args.misses as u64,
+            limit: args.limit as u64,
+            count: args.count as i64,
+            invalid_index: args.invalid_index,
+            key_stride: problem.key_stride,
+            out_stride: problem.out_stride,
+            set_stride: problem.tags.row,
+            way_stride: problem.tags.col,
+            sets: Sets::new(problem.sets),
+            ways: problem.ways,
+            key_bytes: problem.key_type.size() as u32,
+        }
+    }
 }
 
 struct Lookup;
@@ -74,24 +101,8 @@ impl<D: Driver> Family<Gpu<D>, LookupProblem> for Lookup {
 impl<D: Driver> Kernel<Gpu<D>, LookupProblem> for Prepared<D> {
     unsafe fn launch(&self, gpu: &Gpu<D>, stream: Handle, args: &LookupArgs) -> Result<()> {
         let Self(function, problem) = self;
-        let params = LookupParams {
-            keys: args.keys as u64,
-            tags: args.tags as u64,
-            out: args.out as u64,
-            misses: args.misses as u64,
-            limit: args.limit as u64,
-            count: args.count as i64,
-            invalid_index: args.invalid_index,
-            key_stride: problem.key_stride,
-            out_stride: problem.out_stride,
-            set_stride: problem.tags.row,
-            way_stride: problem.tags.col,
-            sets: problem.sets,
-            ways: problem.ways,
-            key_bytes: problem.key_type.size() as u32,
-            reserved: 0,
-        };
+        let grid = Grid { early_start: true, ..Grid::over(args.count.div_ceil(THREADS.into())) };
         // SAFETY: the stream is live, and the parameters describe the caller's operands.
-        unsafe { gpu.launch(function, stream, Grid::over(args.count.div_ceil(THREADS.into())), &params) }
+        unsafe { gpu.launch(function, stream, grid, &LookupParams::new(problem, args)) }
     }
 }

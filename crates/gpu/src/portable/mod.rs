@@ -4,9 +4,12 @@
 //! Each vendor's prelude supplies the names that `kernels/README.md` lists. Their variants are few and known ahead,
 //! because Level Zero ships them prebuilt.
 
+mod cache;
 mod lookup;
 mod tiled;
 
+pub use cache::{CACHE_STATE, CacheParams};
+pub use lookup::{LOOKUP_PARAMS, LookupParams, SETS};
 use polygemm_core::Registry;
 
 pub use crate::tiles::Indices;
@@ -16,10 +19,12 @@ use crate::{Driver, Gpu, Program};
 pub fn programs() -> Vec<Program> {
     let mut programs = tiled::programs();
     programs.extend(lookup::programs());
+    programs.extend(cache::programs());
     programs
 }
 
 pub(crate) fn register<D: Driver>(registry: &mut Registry<Gpu<D>>) {
     tiled::register(registry);
     lookup::register(registry);
+    cache::register(registry);
 }

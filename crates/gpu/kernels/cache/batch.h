@@ -1,0 +1,30 @@
+// What the steps that change the cache share: their workspace, and finding repeats among their keys.
+//
+// The workspace, which `portable/cache.rs` sizes, is a `Batch` and then arrays for `capacity` keys.
+
+typedef struct {
+  u32 refused, stamp;
+} Batch;
+
+// A distinct miss of a prefetch, in the list of its set.
+typedef struct __attribute__((aligned(16))) {
+  i64 key;
+  u32 set, next;
+} Miss;
+
+// Links and table entries hold a key's position plus one, so that zero is none. The first three parts start as zeros.
+#define BATCH(p) ARRAY(Batch, (p)->workspace)
+#define SEEN(p) ARRAY(u32, (p)->workspace + 256)
+#define LISTS(p) ARRAY(u32, (p)->workspace + 256 + (u64)(p)->capacity * 8)
+#define NOTES(p) ARRAY(u32, (p)->workspace + 256 + (u64)(p)->capacity * 12)
+#define MISSES(p) ARRAY(Miss, (p)->workspace + 256 + (u64)(p)->capacity * 16)
+
+// Enters the key at `position` in a hash table that is at most half full. Gives the key's entry, and whether this
+// call made it.
+DEVICE bool enter_key(const CacheParams *p, u32 position, i64 key, u32 *entry) {
+  const u32 mask = 2 * p->capacity - 1;
+  for (*entry = (u32)(hash_key(key) >> 32) & mask;; *entry = (*entry + 1) & mask) {
+    const u32 holder = atomic_cas_u32(SEEN(p) + *entry, 0u, position + 1);
+    if (!holder || integer(&p->keys, holder - 1) == key) return !holder;
+  }
+}

@@ -1,0 +1,226 @@
+//! The portable steps of an embedding cache: the host side of `kernels/cache`.
+
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+use polygemm_core::{
+    Family, Handle, Kernel, Offer, Registry, Request, Result,
+    ops::{
+        Sets,
+        cache::{CacheArgs, CacheProblem, CacheStep, Policy},
+    },
+    rank,
+};
+
+use super::lookup::SETS;
+use crate::{Driver, Gpu, Grid, Program, Source, source};
+
+/// A cache's state, [`CacheParams`] and the search of a set. It follows [`SETS`].
+pub const CACHE_STATE: Source = source!("cache/state.h");
+const ROWS: Source = source!("cache/rows.h");
+const BATCH: Source = source!("cache/batch.h");
+const READ: &[Source] = &[SETS, CACHE_STATE, ROWS, source!("cache/read.h")];
+const POOL: &[Source] = &[SETS, CACHE_STATE, ROWS, source!("cache/pool.h")];
+const SLOTS: &[Source] = &[SETS, CACHE_STATE, ROWS, source!("cache/slots.h")];
+const CHECK: &[Source] = &[SETS, CACHE_STATE, BATCH, source!("cache/check.h")];
+const PREFETCH: &[Source] = &[SETS, CACHE_STATE, ROWS, BATCH, source!("cache/prefetch.h")];
+const UPDATE: &[Source] = &[SETS, CACHE_STATE, ROWS, BATCH, source!("cache/update.h")];
+
+const THREADS: u32 = 256;
+/// The bytes that one block copies at once.
+const ROUND_BYTES: u64 = THREADS as u64 * 64;
+/// The room for the `Batch` at the start of the workspace.
+const BATCH_BYTES: usize = 256;
+
+/// What a kernel's blocks divide among them.
+#[derive(Clone, Copy)]
+enum Work {
+    Keys,
+    KeyTiles,
+    Slots,
+    SlotTiles,
+    BagPieces,
+}
+
+/// One launch of a step.
+type Pass = (&'static str, &'static [Source], Work);
+
+const fn passes(step: CacheStep) -> &'static [Pass] {
+    const CHECK_KEYS: Pass = ("cache_check", CHECK, Work::Keys);
+    match step {
+        CacheStep::MapKeys => &[("cache_map_keys", READ, Work::Keys)],
+        CacheStep::Prefetch => &[
+            CHECK_KEYS,
+            ("cache_probe", PREFETCH, Work::Keys),
+            ("cache_choose", PREFETCH, Work::Keys),
+            ("cache_replace", PREFETCH, Work::KeyTiles),
+        ],
+        CacheStep::Find => &[("cache_find", READ, Work::Keys)],
+        CacheStep::Gather => &[("cache_gather", READ, Work::KeyTiles)],
+        CacheStep::Pool => &[("cache_locate", READ, Work::Keys), ("cache_pool", POOL, Work::BagPieces)],
+        CacheStep::Update => &[CHECK_KEYS, ("cache_claim", UPDATE, Work::Keys), ("cache_update", UPDATE, Work::KeyTiles)],
+        CacheStep::Flush => &[("cache_flush", SLOTS, Work::SlotTiles)],
+        CacheStep::Pin => &[CHECK_KEYS, ("cache_pin", UPDATE, Work::Keys)],
+        CacheStep::Unpin => &[CHECK_KEYS, ("cache_unpin", UPDATE, Work::Keys)],
+        CacheStep::Import => &[("cache_import", SLOTS, Work::SlotTiles)],
+        CacheStep::Export => &[("cache_export", SLOTS, Work::Slots)],
+    }
+}
+
+/// The bytes of a step's workspace, and how many of the first must be zero. `cache/batch.h` names the parts.
+const fn workspace(step: CacheStep, capacity: usize) -> (usize, usize) {
+    match step {
+        CacheStep::Prefetch => (BATCH_BYTES + 32 * capacity, BATCH_BYTES + 12 * capacity),
+        CacheStep::Update => (BATCH_BYTES + 16 * capacity, BATCH_BYTES + 8 * capacity),
+        CacheStep::Pin | CacheStep::Unpin => (BATCH_BYTES, BATCH_BYTES),
+        CacheStep::Pool => (8 * capacity, 0),
+        _ => (0, 0),
+    }
+}
+
+fn program(&(entry, sources, _): &Pass) -> Program {
+    Program { entry, sources, threads: THREADS, defines: Vec::new() }
+}
+
+pub(super) fn programs() -> Vec<Program> {
+    use CacheStep::*;
+    let steps = [MapKeys, Prefetch, Find, Gather, Pool, Update, Flush, Pin, Unpin, Import, Export];
+    let mut programs: Vec<_> = steps.into_iter().flat_map(passes).map(program).collect();
+    programs.sort_by_key(|program| program.entry);
+    programs.dedup_by_key(|program| program.entry);
+    programs
+}
+
+pub(super) fn register<D: Driver>(registry: &mut Registry<Gpu<D>>) {
+    registry.add(Steps);
+}
+
+/// The parameter of every kernel of a cache.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct CacheParams {
+    args: CacheArgs,
+    sets: Sets,
+    workspace: u64,
+    /// The number of keys that the workspace is laid out for.
+    capacity: u32,
+    ways: u32,
+    lfu: u32,
+    dtype: u32,
+    row_bytes: u32,
+    /// Bytes of the pieces in which rows move.
+    unit: u32,
+    /// Keys or slots whose rows one block moves.
+    tile: u32,
+    /// Whether the keys are slots.
+    unpinning: u32,
+}
+
+impl CacheParams {
+    /// The parameters of one call that needs no workspace.
+    #[inline]
+    pub fn new(problem: &CacheProblem, args: &CacheArgs) -> Self {
+        Self {
+            args: *args,
+            sets: Sets::new(problem.sets),
+            workspace: 0,
+            capacity: (args.keys.len as u32).next_power_of_two(),
+            ways: problem.ways,
+            lfu: (problem.policy == Policy::Lfu).into(),
+            dtype: problem.dtype as u32,
+            row_bytes: problem.row_bytes() as u32,
+            unit: widest_unit(problem, args),
+            tile: THREADS,
+            unpinning: (problem.step == CacheStep::Unpin).into(),
+        }
+    }
+}
+
+/// The most bytes, up to 16, that every row of a call can be accessed by.
+fn widest_unit(problem: &CacheProblem, CacheArgs { table, data, .. }: &CacheArgs) -> u32 {
+    let mut multiples = 16 | problem.row_bytes() as u64 | table.address | table.row as u64;
+    // Sums that are pooled into a wider type are stored one by one.
+    let moves_data = matches!(problem.step, CacheStep::Gather | CacheStep::Pool | CacheStep::Update);
+    if moves_data && data.bytes == table.bytes {
+        multiples |= if data.col == table.col { data.address | data.row as u64 } else { data.bytes };
+    }
+    1 << multiples.trailing_zeros()
+}
+
+struct Steps;
+
+struct Prepared<D: Driver> {
+    functions: Vec<Arc<D::Function>>,
+    problem: CacheProblem,
+}
+
+impl<D: Driver> Family<Gpu<D>, CacheProblem> for Steps {
+    type Config = &'static str;
+
+    fn name(&self) -> &str {
+        "portable-cache"
+    }
+
+    fn offers(&self, _: &Gpu<D>, _: &CacheProblem) -> Vec<Offer<&'static str>> {
+        vec![Offer { rank: rank::PORTABLE, config: "" }]
+    }
+
+    fn prepare(
+        &self,
+        gpu: &Gpu<D>,
+        &Request { problem, .. }: &Request<'_, CacheProblem>,
+        _: &str,
+    ) -> Result<Box<dyn Kernel<Gpu<D>, CacheProblem>>> {
+        let functions = passes(problem.step).iter().map(|pass| gpu.function(&program(pass))).collect::<Result<_>>()?;
+        Ok(Box::new(Prepared::<D> { functions, problem: *problem }))
+    }
+}
+
+impl<D: Driver> Prepared<D> {
+    /// # Safety
+    ///
+    /// As for [`Kernel::launch`], with the step's workspace ready.
+    unsafe fn run_passes(&self, gpu: &Gpu<D>, stream: Handle, mut params: CacheParams) -> Result<()> {
+        let (keys, slots, row_bytes) = (params.args.keys.len, self.problem.slots() as u64, u64::from(params.row_bytes));
+        // Tiles shrink until they fill the device, but stay large enough to keep a block's loads in flight.
+        let tile = |items: u64| {
+            (items / u64::from(8 * gpu.caps().units)).max(ROUND_BYTES / row_bytes).clamp(1, THREADS.into()) as u32
+        };
+        for (function, (.., work)) in self.functions.iter().zip(passes(self.problem.step)) {
+            let items;
+            (items, params.tile) = match work {
+                Work::Keys => (keys.max(params.args.offsets.len), THREADS),
+                Work::KeyTiles => (keys, tile(keys)),
+                Work::Slots => (slots, THREADS),
+                Work::SlotTiles => (slots, tile(slots)),
+                Work::BagPieces => (params.args.data.len * (row_bytes / u64::from(params.unit)), THREADS),
+            };
+            let grid = Grid { early_start: true, ..Grid::over(items.div_ceil(params.tile.into())) };
+            // SAFETY: the stream is live, and the parameters describe the caller's operands.
+            unsafe { gpu.launch(function, stream, grid, &params) }?;
+        }
+        Ok(())
+    }
+}
+
+impl<D: Driver> Kernel<Gpu<D>, CacheProblem> for Prepared<D> {
+    fn workspace(&self) -> usize {
+        workspace(self.problem.step, self.problem.capacity as usize).0
+    }
+
+    unsafe fn launch(&self, gpu: &Gpu<D>, stream: Handle, args: &CacheArgs) -> Result<()> {
+        let params = CacheParams::new(&self.problem, args);
+        // SAFETY: the contract is the caller's, and the zeros lie inside the workspace.
+        unsafe {
+            match workspace(self.problem.step, params.capacity as usize) {
+                (0, _) => self.run_passes(gpu, stream, params),
+                (bytes, zeros) => gpu.with_workspace(stream, bytes, |workspace| {
+                    if zeros > 0 {
+                        gpu.driver().fill(stream, workspace.data as *mut u8, 0, zeros)?;
+                    }
+                    self.run_passes(gpu, stream, CacheParams { workspace: workspace.data, ..params })
+                }),
+            }
+        }
+    }
+}
