@@ -1,5 +1,6 @@
 //! polygemm's CPU back end.
 
+mod cache;
 mod lookup;
 mod memory;
 mod processor;
@@ -36,6 +37,7 @@ impl Backend for Cpu {
     fn register(&self, registry: &mut Registry<Self>) {
         reference::register(registry);
         lookup::register(registry);
+        cache::register(registry);
     }
 
     fn describe(&self) -> Vec<(&'static str, String)> {

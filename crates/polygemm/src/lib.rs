@@ -15,6 +15,7 @@
 //! A [`Device`] gives [`Stream`]s, which make [`Buffer`]s. [`MatRef`] and [`MatMut`] are strided views of a buffer or,
 //! on the CPU, of a plain slice. An op is built from views, and then run or planned through [`Call`].
 
+mod cache;
 mod call;
 mod ops;
 mod plan;
@@ -22,6 +23,7 @@ mod runtime;
 mod select;
 mod view;
 
+pub use cache::{CacheCall, CacheConfig, EmbeddingCache};
 pub use call::Call;
 pub use ops::{
     bsr::{Bsr, BsrAddmm},
@@ -36,7 +38,10 @@ pub use plan::Plan;
 pub use polygemm_core as backend;
 pub use polygemm_core::{
     DType, Element, Error, Handle, Result, Status, bf16, f16,
-    ops::{Activation, Math, OpId},
+    ops::{
+        Activation, Math, OpId,
+        cache::{CacheStats, Policy, Pooling},
+    },
     with_element,
 };
 pub use runtime::{

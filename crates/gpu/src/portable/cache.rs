@@ -23,7 +23,10 @@ const READ: &[Source] = &[SETS, CACHE_STATE, ROWS, source!("cache/read.h")];
 const POOL: &[Source] = &[SETS, CACHE_STATE, ROWS, source!("cache/pool.h")];
 const SLOTS: &[Source] = &[SETS, CACHE_STATE, ROWS, source!("cache/slots.h")];
 const CHECK: &[Source] = &[SETS, CACHE_STATE, BATCH, source!("cache/check.h")];
-const PREFETCH: &[Source] = &[SETS, CACHE_STATE, ROWS, BATCH, source!("cache/prefetch.h")];
+const PROBE: &[Source] = &[SETS, CACHE_STATE, BATCH, source!("cache/probe.h")];
+const CHOOSE: &[Source] = &[SETS, CACHE_STATE, BATCH, source!("cache/choose.h")];
+const PINS: &[Source] = &[SETS, CACHE_STATE, BATCH, source!("cache/pins.h")];
+const REPLACE: &[Source] = &[SETS, CACHE_STATE, ROWS, BATCH, source!("cache/replace.h")];
 const UPDATE: &[Source] = &[SETS, CACHE_STATE, ROWS, BATCH, source!("cache/update.h")];
 
 const THREADS: u32 = 256;
@@ -51,17 +54,19 @@ const fn passes(step: CacheStep) -> &'static [Pass] {
         CacheStep::MapKeys => &[("cache_map_keys", READ, Work::Keys)],
         CacheStep::Prefetch => &[
             CHECK_KEYS,
-            ("cache_probe", PREFETCH, Work::Keys),
-            ("cache_choose", PREFETCH, Work::Keys),
-            ("cache_replace", PREFETCH, Work::KeyTiles),
+            ("cache_probe", PROBE, Work::Keys),
+            ("cache_choose", CHOOSE, Work::Keys),
+            ("cache_replace", REPLACE, Work::KeyTiles),
         ],
         CacheStep::Find => &[("cache_find", READ, Work::Keys)],
         CacheStep::Gather => &[("cache_gather", READ, Work::KeyTiles)],
         CacheStep::Pool => &[("cache_locate", READ, Work::Keys), ("cache_pool", POOL, Work::BagPieces)],
-        CacheStep::Update => &[CHECK_KEYS, ("cache_claim", UPDATE, Work::Keys), ("cache_update", UPDATE, Work::KeyTiles)],
+        CacheStep::Update => {
+            &[CHECK_KEYS, ("cache_claim", UPDATE, Work::Keys), ("cache_update", UPDATE, Work::KeyTiles)]
+        }
         CacheStep::Flush => &[("cache_flush", SLOTS, Work::SlotTiles)],
-        CacheStep::Pin => &[CHECK_KEYS, ("cache_pin", UPDATE, Work::Keys)],
-        CacheStep::Unpin => &[CHECK_KEYS, ("cache_unpin", UPDATE, Work::Keys)],
+        CacheStep::Pin => &[CHECK_KEYS, ("cache_pin", PINS, Work::Keys)],
+        CacheStep::Unpin => &[CHECK_KEYS, ("cache_unpin", PINS, Work::Keys)],
         CacheStep::Import => &[("cache_import", SLOTS, Work::SlotTiles)],
         CacheStep::Export => &[("cache_export", SLOTS, Work::Slots)],
     }

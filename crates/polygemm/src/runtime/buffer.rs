@@ -158,13 +158,14 @@ impl Stream {
         })
     }
 
-    /// Copies a buffer from element `offset` on into `data`, and waits for the copy.
+    /// Copies a buffer from element `offset` on into `data`, and waits as [`synchronize`](Self::synchronize) does.
     pub fn read<T: Pod>(&self, buffer: &Buffer<T>, offset: usize, data: &mut [T]) -> Result<()> {
         let from = buffer.part("buffer", self, offset, data.len())?;
         // SAFETY: both ranges hold the data's bytes, and the exclusive borrow keeps them apart.
         ordered(&self.queue, [(&buffer.allocation, Access::Read)].into_iter(), || unsafe {
             self.read_raw(from, bytemuck::cast_slice_mut(data))
-        })
+        })?;
+        self.device.0.alarms.check(&self.queue)
     }
 
     /// Queues a copy of a range of one buffer into another, from element `offset` on. Either may be pinned.

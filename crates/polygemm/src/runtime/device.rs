@@ -18,7 +18,7 @@ use super::{
     link::{Checked, Link},
     stream::{Queue, Stream},
 };
-use crate::select::PlanCache;
+use crate::{cache::Alarms, select::PlanCache};
 
 /// An open CPU or GPU. Clones are cheap and name the same device.
 #[derive(Clone)]
@@ -26,6 +26,7 @@ pub struct Device(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     pub(crate) plans: PlanCache,
+    pub(crate) alarms: Alarms,
     pub(crate) default_queue: Arc<Queue>,
     facts: OnceLock<BTreeMap<String, String>>,
     pub(crate) link: Arc<Link>,
@@ -90,7 +91,13 @@ impl Device {
     fn new(link: Link) -> Result<Self> {
         let link = Arc::new(link);
         let default_queue = Queue::create(&link)?;
-        Ok(Self(Arc::new(Shared { plans: PlanCache::default(), default_queue, facts: OnceLock::new(), link })))
+        Ok(Self(Arc::new(Shared {
+            plans: PlanCache::default(),
+            alarms: Alarms::default(),
+            default_queue,
+            facts: OnceLock::new(),
+            link,
+        })))
     }
 
     /// The back end's name.

@@ -29,10 +29,11 @@ impl Stream {
         &self.device
     }
 
-    /// Waits for all that is queued.
+    /// Waits for all that is queued, and reports a bad key that an embedding cache on this stream has met meanwhile.
     pub fn synchronize(&self) -> Result<()> {
         self.refuse_capture("wait for")?;
-        self.queue.synchronize()
+        self.queue.synchronize()?;
+        self.device.0.alarms.check(&self.queue)
     }
 
     /// Whether the stream's work is being recorded into a graph instead of being run.

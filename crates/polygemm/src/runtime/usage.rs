@@ -125,6 +125,12 @@ impl Allocation {
         }
     }
 
+    /// Whether a stream has made or used the memory.
+    pub(crate) fn is_known_to(&self, queue: &Queue) -> bool {
+        self.home.handle == queue.handle
+            || self.history.lock().users.iter().any(|user| user.queue.handle == queue.handle)
+    }
+
     /// Waits until no stream has work queued on the memory.
     pub(crate) fn settle(&self) -> Result<()> {
         let users: Vec<_> = self.history.lock().users.iter().map(|user| user.queue.clone()).collect();

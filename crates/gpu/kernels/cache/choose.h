@@ -1,41 +1,7 @@
-// A prefetch, without a sort: the distinct misses of a set form a list, each finds its own rank in it, and the miss of
-// rank r takes the way that is r-th in the order of eviction. Neither depends on the order in which threads run.
+// The second part of a prefetch, which needs no sort: each miss finds its own rank in the list of its set, and the miss
+// of rank r takes the way that is r-th in the order of eviction. Neither depends on the order in which threads run.
 
 #define PROTECTED (~(u64)0)
-
-// Stamps the hits, and lists the distinct misses. A key's note is 1 if it is in a list.
-KERNEL(cache_probe, CacheParams) {
-  SHARED u32 sums[2];
-  take_turn();
-  const u32 stamp = (u32)HEADER(&p)->prefetches * 2 + 5, refused = BATCH(&p)->refused;
-  if (block_index() == 0 && thread_index() == 0) BATCH(&p)->stamp = stamp;
-  u32 hits = 0, misses = 0;
-  FOR_EACH(i, p.keys.len) {
-    const i64 key = refused ? -1 : integer(&p.keys, i);
-    const i32 slot = find_slot(&p, key);
-    u32 entry, listed = 0;
-    if (slot >= 0) {
-      hits++;
-      ARRAY(u32, p.stamps)[slot] = stamp;
-      if (p.lfu) atomic_add_u64(ARRAY(u64, p.slot_counts) + slot, (u64)1);
-    } else if (key >= 0) {
-      misses++;
-      if (p.lfu) atomic_add_u64(ARRAY(u64, p.row_counts) + key, (u64)1);
-      listed = enter_key(&p, (u32)i, key, &entry);
-    }
-    if (listed) {
-      // Where there are more sets than lists, several sets share one.
-      Miss miss;
-      miss.key = key;
-      miss.set = set_of(p.sets, key);
-      miss.next = atomic_exchange_u32(LISTS(&p) + (miss.set & (p.capacity - 1)), (u32)i + 1);
-      MISSES(&p)[i] = miss;
-    }
-    NOTES(&p)[i] = listed;
-  }
-  count_for_block(sums, &HEADER(&p)->hits, hits);
-  count_for_block(sums + 1, &HEADER(&p)->misses, misses);
-}
 
 DEVICE u64 count_of_miss(const CacheParams *p, i64 key) { return p->lfu ? ARRAY(u64, p->row_counts)[key] : 0; }
 
@@ -110,38 +76,4 @@ KERNEL(cache_choose, CacheParams) {
     conflicts += !admitted;
   }
   count_for_block(&sum, &HEADER(&p)->conflicts, conflicts);
-}
-
-// Writes the dirty victims back, and loads the misses. No key is both, because the prefetch protects its hits.
-KERNEL(cache_replace, CacheParams) {
-  SHARED Copies copies;
-  SHARED u32 sum;
-  take_turn();
-  u32 evictions = 0;
-  FOR_EACH_TILE(first, p, p.keys.len) {
-    const u64 i = first + thread_index();
-    const u32 note = thread_index() < p.tile && i < p.keys.len ? NOTES(&p)[i] : 0, slot = note - 1;
-    const i64 key = note ? MISSES(&p)[i].key : -1;
-    begin_copies(&copies);
-    if (note) {
-      const bool dirty = ARRAY(u8, p.dirty)[slot];
-      evictions += ARRAY(u8, p.prints)[slot] != 0;
-      // A clean LRU victim's key is never needed, which saves a read.
-      const i64 victim = dirty || p.lfu ? occupant(&p, slot) : -1;
-      if (dirty) {
-        add_copy(&copies, cache_row(&p, slot), table_row(&p, victim));
-        ARRAY(u8, p.dirty)[slot] = 0;
-      }
-      if (p.lfu) {
-        if (victim >= 0) ARRAY(u64, p.row_counts)[victim] = ARRAY(u64, p.slot_counts)[slot];
-        ARRAY(u64, p.slot_counts)[slot] = ARRAY(u64, p.row_counts)[key];
-      }
-      occupy(&p, slot, key, BATCH(&p)->stamp);
-    }
-    make_copies(&p, &copies, p.unit, p.unit, &HEADER(&p)->write_backs);
-    begin_copies(&copies);
-    if (note) add_copy(&copies, table_row(&p, key), cache_row(&p, slot));
-    make_copies(&p, &copies, p.unit, p.unit, &HEADER(&p)->loads);
-  }
-  count_for_block(&sum, &HEADER(&p)->evictions, evictions);
 }

@@ -1,0 +1,214 @@
+//! A cache's state, and finding keys in it.
+
+use std::{
+    ops::Range,
+    sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+};
+
+use polygemm_core::ops::{
+    Sets,
+    cache::{CacheArgs, CacheHeader, CacheProblem, CacheStats, Tag},
+};
+
+use super::{for_ranges, integer};
+use crate::lookup::{BLOCK, KEYS_A_TASK, fetch};
+
+/// One step with its operands. Making one vouches for them, which is what makes its methods safe.
+///
+/// Within a step, threads write only elements that are theirs alone, or use atomics.
+pub(super) struct Cache<'a> {
+    pub(super) problem: &'a CacheProblem,
+    pub(super) args: &'a CacheArgs,
+    pub(super) sets: Sets,
+}
+
+/// The address of an element of the array at `address`.
+#[inline]
+pub(super) fn at<T>(address: u64, index: usize) -> *mut T {
+    (address as *mut T).wrapping_add(index)
+}
+
+/// A bit for each of 32 bytes that equals `print`.
+#[inline]
+fn equal_prints(prints: &[u8; 32], print: u8) -> u32 {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has SSE2.
+    unsafe {
+        use std::arch::x86_64::*;
+        let halves: [__m128i; 2] = bytemuck::cast(*prints);
+        let [low, high] = halves.map(|half| _mm_movemask_epi8(_mm_cmpeq_epi8(half, _mm_set1_epi8(print as i8))) as u32);
+        low | high << 16
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    prints.iter().enumerate().fold(0, |bits, (way, &held)| bits | u32::from(held == print) << way)
+}
+
+impl<'a> Cache<'a> {
+    /// # Safety
+    ///
+    /// `args` are valid for `problem`, as for a launch.
+    pub(super) unsafe fn new(problem: &'a CacheProblem, args: &'a CacheArgs) -> Self {
+        Self { problem, args, sets: Sets::new(problem.sets) }
+    }
+
+    pub(super) fn ways(&self) -> usize {
+        self.problem.ways as usize
+    }
+
+    pub(super) fn header(&self) -> *mut CacheHeader {
+        at(self.args.state.header, 0)
+    }
+
+    /// Adds to the counter at a byte offset of [`CacheStats`].
+    pub(super) fn count(&self, offset: usize, amount: u64) {
+        assert!(offset < size_of::<CacheStats>());
+        if amount > 0 {
+            // SAFETY: the header starts with the counters, which threads change only through atomics.
+            unsafe { AtomicU64::from_ptr(self.header().byte_add(offset).cast()) }.fetch_add(amount, Relaxed);
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The slot exists, and no other thread is changing it.
+    #[inline]
+    pub(super) unsafe fn tag(&self, slot: usize) -> Tag {
+        // SAFETY: the contract is the caller's.
+        unsafe { Tag { print: *at(self.args.state.prints, slot), low: *at(self.args.state.lows, slot) } }
+    }
+
+    /// Puts a key in a slot, and loads its row.
+    ///
+    /// # Safety
+    ///
+    /// The slot exists and is this thread's alone, and the key is in the table.
+    pub(super) unsafe fn occupy(&self, slot: usize, key: i64, stamp: u32) {
+        let (state, tag) = (&self.args.state, Tag::of(key));
+        // SAFETY: the contract is the caller's.
+        unsafe {
+            *at(state.prints, slot) = tag.print;
+            *at(state.lows, slot) = tag.low;
+            *at(state.stamps, slot) = stamp;
+            self.cache_row(slot).copy_from_nonoverlapping(self.table_row(key), self.problem.row_bytes());
+        }
+    }
+
+    #[inline]
+    pub(super) fn cache_row(&self, slot: usize) -> *mut u8 {
+        at(self.args.state.rows, slot * self.problem.row_bytes())
+    }
+
+    #[inline]
+    pub(super) fn table_row(&self, key: i64) -> *mut u8 {
+        self.args.table.at(key as usize, 0)
+    }
+
+    /// Where the latest value of a key's row is; null for a skipped key.
+    #[inline]
+    pub(super) fn latest_row(&self, key: i64, slot: i32) -> *mut u8 {
+        match (usize::try_from(slot), key) {
+            (Ok(slot), _) => self.cache_row(slot),
+            (_, 0..) => self.table_row(key),
+            _ => std::ptr::null_mut(),
+        }
+    }
+
+    /// The first slot of `slots` that has a print, or -1. No thread may be changing tags.
+    #[inline]
+    fn next_match(&self, slots: Range<usize>, print: u8) -> i32 {
+        let mut first = slots.start;
+        loop {
+            // SAFETY: the lows follow the prints in one allocation, so 32 bytes can be read from any slot on.
+            let matches = equal_prints(unsafe { &*at::<u8>(self.args.state.prints, first).cast() }, print);
+            let slot = first + matches.trailing_zeros() as usize;
+            if first + 32 >= slots.end || matches != 0 {
+                return std::hint::select_unpredictable(slot < slots.end, slot as i32, -1);
+            }
+            first += 32;
+        }
+    }
+
+    /// The slots of up to [`BLOCK`] keys. No thread may be changing tags.
+    #[inline]
+    pub(super) fn find_block(&self, keys: &[i64]) -> [i32; BLOCK] {
+        let (state, ways) = (&self.args.state, self.ways());
+        let (mut firsts, mut slots) = ([0u32; BLOCK], [-1; BLOCK]);
+        for (first, &key) in firsts.iter_mut().zip(keys) {
+            *first = if key < 0 { 0 } else { (self.sets.of(key) * ways) as u32 };
+            fetch(at::<u8>(state.prints, *first as usize));
+        }
+        for ((slot, &first), &key) in slots.iter_mut().zip(&firsts).zip(keys) {
+            if key >= 0 {
+                *slot = self.next_match(first as usize..first as usize + ways, Tag::of(key).print);
+                fetch(at::<u32>(state.lows, (*slot).max(0) as usize));
+            }
+        }
+        for ((slot, &first), &key) in slots.iter_mut().zip(&firsts).zip(keys) {
+            // Hits and misses take the same path. Only another key's equal print, which is rare, enters the loop.
+            // SAFETY: the slot exists.
+            while (unsafe { *at::<u32>(state.lows, (*slot).max(0) as usize) } ^ key as u32) & !(*slot >> 31) as u32 != 0
+            {
+                *slot = self.next_match(*slot as usize + 1..first as usize + ways, Tag::of(key).print);
+            }
+        }
+        slots
+    }
+
+    /// Calls `visit` with the first position, the keys and the slots of each block of the step's keys, on any thread.
+    #[inline]
+    pub(super) fn for_blocks(&self, grain: usize, visit: impl Fn(usize, &[i64], &[i32]) + Sync) {
+        for_ranges(self.args.keys.len as usize, grain, |range| {
+            let mut keys = [0; BLOCK];
+            for first in range.clone().step_by(BLOCK) {
+                let keys = &mut keys[..BLOCK.min(range.end - first)];
+                // SAFETY: the positions are below the number of keys.
+                keys.iter_mut().zip(first..).for_each(|(key, index)| *key = unsafe { integer(&self.args.keys, index) });
+                visit(first, keys, &self.find_block(keys)[..keys.len()]);
+            }
+        });
+    }
+
+    fn write_slots(&self, first: usize, slots: &[i32]) {
+        let out = self.args.data;
+        // SAFETY: there is an i32 for each key.
+        slots.iter().zip(first..).for_each(|(&slot, index)| unsafe { *out.at(index, 0).cast() = slot });
+    }
+
+    pub(super) fn find(&self) {
+        self.for_blocks(KEYS_A_TASK, |first, _, slots| self.write_slots(first, slots));
+    }
+
+    pub(super) fn pin(&self) {
+        // SAFETY: no other step runs meanwhile.
+        unsafe { (*self.header()).pinned = 1 };
+        self.for_blocks(KEYS_A_TASK, |first, _, slots| {
+            self.write_slots(first, slots);
+            for slot in slots.iter().filter_map(|&slot| usize::try_from(slot).ok()) {
+                // SAFETY: the slot exists.
+                unsafe { AtomicU32::from_ptr(at(self.args.state.pins, slot)) }.fetch_add(1, Relaxed);
+            }
+        });
+    }
+
+    pub(super) fn unpin(&self) {
+        for_ranges(self.args.keys.len as usize, KEYS_A_TASK, |range| {
+            // SAFETY: the positions are below the number of slots, each of which was checked.
+            unsafe {
+                for slot in range.filter_map(|index| usize::try_from(integer(&self.args.keys, index)).ok()) {
+                    let pins = AtomicU32::from_ptr(at(self.args.state.pins, slot));
+                    // A slot without a pin stays as it is.
+                    let _ = pins.fetch_update(Relaxed, Relaxed, |pins| pins.checked_sub(1));
+                }
+            }
+        });
+    }
+
+    pub(super) fn export(&self) {
+        for_ranges(self.problem.sets as usize, KEYS_A_TASK, |sets| {
+            for (set, way) in sets.flat_map(|set| (0..self.ways()).map(move |way| (set, way))) {
+                // SAFETY: there is a tag for each slot.
+                unsafe { *self.args.data.at(set, way).cast() = self.tag(set * self.ways() + way).key() };
+            }
+        });
+    }
+}
