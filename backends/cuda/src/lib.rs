@@ -14,6 +14,7 @@ mod streaming;
 
 pub use driver::{Cuda, Function};
 pub use families::programs;
+pub use libraries::open as open_library;
 pub use nvrtc::{Compiled, Nvrtc};
 
 /// The back end.

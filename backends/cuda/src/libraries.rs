@@ -11,7 +11,7 @@ pub(crate) use polygemm_gpu::library::{entries, file_of};
 
 /// Opens `lib<stem>.so.<major>` for the first major version that is installed. `package` is its folder in CUDA 12's
 /// wheels. The library is never unloaded.
-pub(crate) fn open(stem: &str, package: &str, majors: &[u32]) -> Option<&'static Library> {
+pub fn open(stem: &str, package: &str, majors: &[u32]) -> Option<&'static Library> {
     let mut files = majors.iter().flat_map(|major| {
         let file = if cfg!(windows) {
             format!("{stem}64_{major}{}.dll", if stem == "nvrtc" { "0_0" } else { "" })

@@ -1,5 +1,6 @@
 //! The `polygemm` command, as a library so that the Python package can offer it too.
 
+mod bench;
 mod devices;
 mod output;
 
@@ -15,6 +16,8 @@ use clap::Parser;
 enum Command {
     /// Lists the devices, and why each other back end is unusable.
     Devices(devices::Options),
+    /// Checks and times problems beside the fastest other libraries that are installed.
+    Bench(bench::Options),
 }
 
 /// How a command that could do its job ended. One that could not returns an error.
@@ -31,6 +34,7 @@ pub fn run(program: &[OsString], arguments: impl IntoIterator<Item = OsString>) 
     let _ = program;
     let outcome = match Command::try_parse_from(["polygemm".into()].into_iter().chain(arguments)) {
         Ok(Command::Devices(options)) => devices::run(&options),
+        Ok(Command::Bench(options)) => bench::run(&options),
         Err(usage) => {
             // There is nowhere else to report that the terminal is gone.
             let _ = usage.print();

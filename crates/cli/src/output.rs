@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressStyle};
 
 /// Prints a line. A reader that has gone away, as `head` does, must not stop the run or lose its report files.
 macro_rules! say {
@@ -29,4 +30,11 @@ pub(crate) fn write_file(path: &Path, contents: &str) -> Result<()> {
 
 pub(crate) fn write_json(path: &Path, report: &impl serde::Serialize) -> Result<()> {
     write_file(path, &(serde_json::to_string_pretty(report)? + "\n"))
+}
+
+/// A progress bar on standard error, which shows only on a terminal.
+pub(crate) fn progress(steps: usize) -> ProgressBar {
+    let style =
+        ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed} {wide_msg}").expect("the template is valid");
+    ProgressBar::new(steps as u64).with_style(style)
 }

@@ -22,6 +22,7 @@ mod plan;
 mod runtime;
 mod select;
 mod view;
+pub mod workload;
 
 pub use cache::{CacheCall, CacheConfig, EmbeddingCache};
 pub use call::Call;

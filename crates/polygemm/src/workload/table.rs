@@ -1,0 +1,172 @@
+//! CSV as spreadsheets save it: finding the header and the separator, and reading cells' values.
+
+use std::{cell::Cell, fmt::Display, ops::RangeInclusive};
+
+use polygemm_core::environment;
+
+use super::{MAX_ROWS, Row, columns};
+
+const SEPARATORS: [u8; 4] = *b",;\t|";
+/// The header is among this many first rows that hold anything.
+const HEADER_SEARCH: usize = 50;
+
+/// The records that hold anything, each with its line.
+fn records(text: &str, separator: u8) -> impl Iterator<Item = (u64, csv::StringRecord)> {
+    let mut builder = csv::ReaderBuilder::new();
+    builder.delimiter(separator).has_headers(false).flexible(true).trim(csv::Trim::All);
+    // Text in memory with rows of any length gives no errors.
+    let records = builder.from_reader(text.as_bytes()).into_records().flatten();
+    records.filter(|record| record.iter().any(|cell| !cell.is_empty())).map(|record| {
+        // A position is that of the blank lines before the record.
+        let start = record.position().cloned().unwrap_or_else(csv::Position::new);
+        let blank = text.as_bytes()[start.byte() as usize..].iter().take_while(|byte| b"\r\n".contains(byte));
+        (start.line() + blank.filter(|&&byte| byte == b'\n').count() as u64, record)
+    })
+}
+
+fn unquoted(cell: &str) -> &str {
+    cell.trim_matches(|c: char| c.is_whitespace() || "\"'\u{feff}\u{200b}\u{1a}".contains(c))
+}
+
+fn column_name(cell: &str) -> String {
+    unquoted(cell).to_lowercase().replace([' ', '-', '\u{a0}'], "_")
+}
+
+/// The column names, if the record is a header.
+fn header(record: &csv::StringRecord) -> Option<Vec<String>> {
+    let known = record.iter().filter(|cell| columns::ALL.contains(&&*column_name(cell)));
+    (known.take(2).count() == 2).then(|| record.iter().map(column_name).collect())
+}
+
+fn check_header(names: &[String]) -> Result<(), String> {
+    if let Some(twice) = columns::ALL.iter().find(|known| names.iter().filter(|name| name == known).count() > 1) {
+        return Err(format!("there are two columns named `{twice}`"));
+    }
+    let unknown = names.iter().filter(|name| !name.is_empty() && !columns::ALL.contains(&name.as_str()));
+    let unknown: Vec<_> = unknown.take(10).map(|name| shortened(name)).collect();
+    if !unknown.is_empty() {
+        environment::warn(format_args!("a workload has no columns {}, so they are ignored", unknown.join(", ")));
+    }
+    Ok(())
+}
+
+fn shortened(text: &str) -> String {
+    format!("{:?}", text.chars().take(40).collect::<String>())
+}
+
+pub(super) fn read(text: &str) -> Result<Vec<Row>, String> {
+    let found = SEPARATORS.into_iter().filter_map(|separator| {
+        records(text, separator)
+            .take(HEADER_SEARCH)
+            .find_map(|(line, record)| Some((line, separator, header(&record)?)))
+    });
+    let (first, separator, mut names) = found.min().ok_or_else(|| {
+        format!("no header with columns such as m, n and k, or sets and queries, is in its first {HEADER_SEARCH} rows")
+    })?;
+    check_header(&names).map_err(|cause| format!("line {first}: {cause}"))?;
+    let mut rows = Vec::new();
+    for (line, record) in records(text, separator).skip_while(|(line, _)| *line < first) {
+        let at_line = |cause| format!("line {line}: {cause}");
+        // Files that were joined end to end have a header each.
+        if let Some(again) = header(&record) {
+            if again != names {
+                check_header(&again).map_err(at_line)?;
+                names = again;
+            }
+        } else if !(record[0].starts_with('#') && record.iter().skip(1).all(str::is_empty)) {
+            rows.extend(Cells::new(&names, &record).and_then(|cells| cells.row()).map_err(at_line)?);
+        }
+        if rows.len() > MAX_ROWS {
+            return Err(format!("it has more than the limit of {MAX_ROWS} rows"));
+        }
+    }
+    if rows.is_empty() { Err(format!("there are no rows below the header in line {first}")) } else { Ok(rows) }
+}
+
+/// The filled cells of one row, each with its column and whether it has been read.
+pub(super) struct Cells<'a>(Vec<(&'a str, &'a str, Cell<bool>)>);
+
+impl<'a> Cells<'a> {
+    fn new(names: &'a [String], record: &'a csv::StringRecord) -> Result<Self, String> {
+        if let Some(stray) = record.iter().skip(names.len()).find(|cell| !unquoted(cell).is_empty()) {
+            let (cells, stray) = (record.len(), shortened(stray));
+            return Err(format!("it has {cells} cells under {} columns, so {stray} has no column", names.len()));
+        }
+        let cells = record.iter().zip(names).map(|(cell, name)| (name.as_str(), unquoted(cell), Cell::new(false)));
+        Ok(Self(cells.filter(|(name, cell, _)| !cell.is_empty() && columns::ALL.contains(name)).collect()))
+    }
+
+    /// The row, unless the line holds only a note.
+    fn row(&self) -> Result<Option<Row>, String> {
+        let suite = self.text("suite").unwrap_or_default().to_owned();
+        if self.0.iter().all(|(.., used)| used.get()) {
+            return Ok(None);
+        }
+        let problem = columns::read(self)?;
+        match self.0.iter().find(|(.., used)| !used.get()) {
+            Some((name, ..)) => Err(format!("`{name}` means nothing in this {} row", problem.op().name())),
+            None => Ok(Some(Row { suite, problem })),
+        }
+    }
+
+    pub(super) fn text(&self, column: &str) -> Option<&'a str> {
+        let (_, text, used) = self.0.iter().find(|(name, ..)| *name == column)?;
+        used.set(true);
+        Some(text)
+    }
+
+    /// A cell's value, or `default` if it is empty or absent. `wanted` says what `parse` accepts.
+    pub(super) fn value<T>(
+        &self,
+        column: &str,
+        default: Option<T>,
+        wanted: impl Display,
+        parse: impl FnOnce(&str) -> Option<T>,
+    ) -> Result<T, String> {
+        match self.text(column) {
+            Some(text) => {
+                parse(&text.to_lowercase()).ok_or_else(|| format!("`{column}` is {}, not {wanted}", shortened(text)))
+            }
+            None => default.ok_or_else(|| format!("`{column}` is missing: it is {wanted}")),
+        }
+    }
+
+    pub(super) fn count(&self, column: &str, default: Option<u64>, range: RangeInclusive<u64>) -> Result<u64, String> {
+        let wanted = format_args!("a whole number from {} to {}, in plain digits", range.start(), range.end());
+        self.value(column, default, wanted, |text| whole(text).filter(|count| range.contains(count)))
+    }
+
+    pub(super) fn share(&self, column: &str, default: Option<f64>) -> Result<f64, String> {
+        self.value(column, default, "a share from 0 to 1, or a percentage with its sign", |text| {
+            let (number, whole) = text.strip_suffix('%').map_or((text, 1.0), |number| (number.trim(), 100.0));
+            Some(decimal(number)? / whole).filter(|share| (0.0..=1.0).contains(share))
+        })
+    }
+
+    pub(super) fn choice<T: Copy>(&self, column: &str, default: Option<T>, of: &[(&str, T)]) -> Result<T, String> {
+        let names: Vec<_> = of.iter().map(|(name, _)| *name).collect();
+        self.value(column, default, format_args!("one of {}", names.join(", ")), |text| {
+            of.iter().find(|(name, _)| *name == text).map(|(_, value)| *value)
+        })
+    }
+}
+
+fn decimal(text: &str) -> Option<f64> {
+    text.replace(',', ".").parse().ok()
+}
+
+/// A whole number, maybe with grouped digits, zero decimals or an exponent.
+pub(super) fn whole(text: &str) -> Option<u64> {
+    let groups: Vec<_> = text.split([',', '.', ' ', '\'', '\u{2019}', '_', '\u{a0}', '\u{202f}']).collect();
+    let digits = |group: &str| group.bytes().all(|byte| byte.is_ascii_digit());
+    if let [first, rest @ ..] = &groups[..]
+        && !rest.is_empty()
+        && (1..=3).contains(&first.len())
+        && rest.iter().all(|group| group.len() == 3 && digits(group))
+    {
+        // "8.000" is eight in some countries and eight thousand in others.
+        let ambiguous = rest == ["000"] && text.contains([',', '.']);
+        return groups.concat().parse().ok().filter(|_| !ambiguous);
+    }
+    decimal(text).filter(|number| number.fract() == 0.0 && (0.0..1e15).contains(number)).map(|number| number as u64)
+}
