@@ -1,11 +1,13 @@
 //! polygemm's CPU back end.
 
 mod cache;
+mod kernels;
 mod lookup;
 mod memory;
 mod processor;
+mod product;
 mod reference;
-#[allow(dead_code, reason = "no kernel is threaded yet")]
+mod simd;
 mod threads;
 
 use std::ffi::CStr;
@@ -35,6 +37,7 @@ impl Backend for Cpu {
     }
 
     fn register(&self, registry: &mut Registry<Self>) {
+        product::register(registry);
         reference::register(registry);
         lookup::register(registry);
         cache::register(registry);

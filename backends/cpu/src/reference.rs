@@ -1,14 +1,14 @@
 //! The products as the contract writes them: one element at a time, in f64.
 
-use std::{f64::consts, ffi::c_void};
+use std::ffi::c_void;
 
 use polygemm_core::{
     DType, Element, Family, Handle, Kernel, Offer, Registry, Request, Result,
-    ops::{Activation, BsrProblem, GemmProblem, Input, Layout, Op, Product, ProductArgs, Scale},
+    ops::{BsrProblem, GemmProblem, Input, Layout, Op, Product, ProductArgs, Scale},
     rank, with_element,
 };
 
-use crate::Cpu;
+use crate::{Cpu, kernels::activate};
 
 pub(crate) fn register(registry: &mut Registry<Cpu>) {
     registry.add::<GemmProblem>(Reference);
@@ -16,6 +16,14 @@ pub(crate) fn register(registry: &mut Registry<Cpu>) {
 }
 
 struct Reference;
+
+/// The most terms of a problem that it is offered for. They take some tens of milliseconds.
+const MOST_TERMS: f64 = (1 << 22) as f64;
+
+fn offers(product: &Product, terms_of_a_sum: f64) -> Vec<Offer<&'static str>> {
+    let terms = (product.count() * product.m * product.n) as f64 * terms_of_a_sum.max(1.0);
+    Vec::from_iter((terms <= MOST_TERMS).then_some(Offer { rank: rank::REFERENCE, config: "" }))
+}
 
 /// A product whose A is a grid of blocks. A dense A is one block.
 struct Prepared {
@@ -31,8 +39,8 @@ impl Family<Cpu, GemmProblem> for Reference {
         "reference"
     }
 
-    fn offers(&self, _: &Cpu, _: &GemmProblem) -> Vec<Offer<&'static str>> {
-        vec![Offer { rank: rank::REFERENCE, config: "" }]
+    fn offers(&self, _: &Cpu, problem: &GemmProblem) -> Vec<Offer<&'static str>> {
+        offers(problem, problem.k as f64)
     }
 
     fn prepare(
@@ -53,8 +61,8 @@ impl Family<Cpu, BsrProblem> for Reference {
         "reference-bsr"
     }
 
-    fn offers(&self, _: &Cpu, _: &BsrProblem) -> Vec<Offer<&'static str>> {
-        vec![Offer { rank: rank::REFERENCE, config: "" }]
+    fn offers(&self, _: &Cpu, problem: &BsrProblem) -> Vec<Offer<&'static str>> {
+        offers(problem, problem.k as f64 * problem.density())
     }
 
     fn prepare(&self, _: &Cpu, request: &Request<'_, BsrProblem>, _: &str) -> Result<Box<dyn Kernel<Cpu, BsrProblem>>> {
@@ -83,16 +91,6 @@ unsafe fn factor(base: *const c_void, scale: &Scale, entry: [i64; 2], index: i64
     let layout = Layout { col: scale.stride, batch: scale.batch, ..Layout::default() };
     // SAFETY: the caller names an element of the vector.
     if scale.present == 0 { 1.0 } else { unsafe { load(scale.dtype, base, &layout, entry, 0, index) } }
-}
-
-fn activate(activation: Activation, x: f64) -> f64 {
-    match activation {
-        Activation::Relu if x < 0.0 => 0.0,
-        Activation::None | Activation::Relu => x,
-        Activation::Gelu => 0.5 * x * (1.0 + libm::erf(x * consts::FRAC_1_SQRT_2)),
-        Activation::GeluTanh => 0.5 * x * (1.0 + (consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)).tanh()),
-        Activation::Silu => x / (1.0 + (-x).exp()),
-    }
 }
 
 impl Prepared {

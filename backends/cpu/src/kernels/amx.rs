@@ -1,0 +1,154 @@
+//! The microkernel on AMX's tile registers: up to 2 x 2 tiles of 16 x 16 sums, 16 words deep at each step.
+//!
+//! Registers 0 to 3 hold the sums, 4 and 5 hold A, and 6 and 7 hold B. Stable Rust has no intrinsics for them.
+
+use std::{arch::asm, mem::MaybeUninit};
+
+use polygemm_core::{DType, Element};
+
+use super::{
+    mac::{Mac, Vector},
+    tile::{Run, Sweep, prefetch_sums, store},
+};
+use crate::simd::{Avx512, Isa, LINE};
+
+/// Rows of a tile register, and words in each.
+pub(super) const SIDE: usize = 16;
+
+/// Shapes this thread's tile registers, until it is dropped.
+pub(crate) struct Registers(());
+
+impl Registers {
+    /// # Safety
+    ///
+    /// The processor has AMX, and the system has granted it.
+    pub(crate) unsafe fn configure() -> Self {
+        #[repr(C, align(64))]
+        struct Config {
+            palette: [u8; 16],
+            row_bytes: [u16; 16],
+            rows: [u8; 16],
+        }
+        static CONFIG: Config = {
+            let (mut config, mut tile) = (Config { palette: [0; 16], row_bytes: [0; 16], rows: [0; 16] }, 0);
+            config.palette[0] = 1;
+            while tile < 8 {
+                (config.row_bytes[tile], config.rows[tile]) = (LINE as u16, SIDE as u8);
+                tile += 1;
+            }
+            config
+        };
+        // SAFETY: the caller vouches for the instruction, which reads the 64 bytes of a valid configuration.
+        unsafe { asm!("ldtilecfg [{}]", in(reg) &raw const CONFIG, options(nostack, readonly)) };
+        Self(())
+    }
+}
+
+impl Drop for Registers {
+    /// Registers in use would make every switch of threads save 8 KB, and keep the core from sleeping deeply.
+    fn drop(&mut self) {
+        // SAFETY: `configure` has shown that the processor has the instruction.
+        unsafe { asm!("tilerelease", options(nostack, nomem)) }
+    }
+}
+
+/// Loads 16 rows of A into a register, through a copy that is padded with zeros if they are short or too few.
+#[inline(always)]
+unsafe fn load_a<const REGISTER: usize>(mut from: *const u8, mut stride: isize, rows: usize, words: usize) {
+    let mut copy = MaybeUninit::<[<Avx512 as Isa>::V; SIDE]>::uninit();
+    // SAFETY: the caller vouches for the rows and words, and the copy is written whole before it is read.
+    unsafe {
+        if rows < SIDE || words < SIDE {
+            for row in 0..SIDE {
+                let bytes = 4 * words.min(SIDE);
+                let line = if row < rows {
+                    Avx512::load_words(from.offset(row as isize * stride), bytes)
+                } else {
+                    Avx512::zero()
+                };
+                Avx512::store(copy.as_mut_ptr().cast::<u8>().add(row * LINE), line);
+            }
+            (from, stride) = (copy.as_ptr().cast(), LINE as isize);
+        }
+        asm!("tileloadd tmm{}, [{} + {}]", const REGISTER, in(reg) from, in(reg) stride, options(nostack, readonly));
+    }
+}
+
+/// Loads 16 rows of a packed B into a register. The hint keeps B, which streams by, from displacing A in the cache.
+#[inline(always)]
+unsafe fn load_b<const REGISTER: usize>(from: *const u8, stride: isize) {
+    // SAFETY: a packed B has whole vectors, and a multiple of 16 rows.
+    unsafe {
+        asm!("tileloaddt1 tmm{}, [{} + {}]", const REGISTER, in(reg) from, in(reg) stride, options(nostack, readonly))
+    }
+}
+
+#[inline(always)]
+unsafe fn multiply<M: Mac, const SUMS: usize, const A: usize, const B: usize>() {
+    // SAFETY: the registers are configured, and no memory is touched.
+    unsafe {
+        if M::Sum::DTYPE == DType::I32 {
+            asm!("tdpbssd tmm{}, tmm{}, tmm{}", const SUMS, const A, const B, options(nostack, nomem));
+        } else {
+            asm!("tdpbf16ps tmm{}, tmm{}, tmm{}", const SUMS, const A, const B, options(nostack, nomem));
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn unload<const REGISTER: usize>(to: *mut u8, stride: usize) {
+    // SAFETY: the caller passes 16 rows.
+    unsafe { asm!("tilestored [{} + {}], tmm{}", in(reg) to, in(reg) stride, const REGISTER, options(nostack)) }
+}
+
+/// A [`TileKernel`](super::TileKernel) for rows that need exactly `DOWN` registers, and columns that need `ACROSS`.
+///
+/// It sums words as `M` does, but with B unbiased. A's words are contiguous, and the thread holds [`Registers`].
+#[inline(always)]
+pub(super) unsafe fn tile<M: Mac, const DOWN: usize, const ACROSS: usize>(sweep: &Sweep<'_>, run: &Run<'_>) {
+    let (Sweep { down, b_step, depth, .. }, mut at) = (*sweep, run.first);
+    let (last_bytes, stride) = (run.cols * 4 - (ACROSS - 1) * LINE, ACROSS * LINE);
+    for _ in 0..run.count {
+        prefetch_sums(sweep, run, at, stride);
+        // SAFETY: the caller keeps the contract of `TileKernel`, and each row of `sums` is written before it is read.
+        unsafe {
+            asm!("tilezero tmm0", "tilezero tmm1", "tilezero tmm2", "tilezero tmm3", options(nostack, nomem));
+            for (a, b) in sweep.starts(at) {
+                for word in (0..depth).step_by(SIDE) {
+                    let (a, b) = (a.add(4 * word), b.offset(word as isize * b_step));
+                    load_a::<4>(a, down.a, run.rows, depth - word);
+                    load_b::<6>(b, b_step);
+                    multiply::<M, 0, 4, 6>();
+                    if ACROSS == 2 {
+                        load_b::<7>(b.add(LINE), b_step);
+                        multiply::<M, 1, 4, 7>();
+                    }
+                    if DOWN == 2 {
+                        load_a::<5>(a.offset(SIDE as isize * down.a), down.a, run.rows - SIDE, depth - word);
+                        multiply::<M, 2, 5, 6>();
+                        if ACROSS == 2 {
+                            multiply::<M, 3, 5, 7>();
+                        }
+                    }
+                }
+            }
+            let mut sums = MaybeUninit::<[[[Vector<M>; ACROSS]; SIDE]; DOWN]>::uninit();
+            let sums = sums.as_mut_ptr().cast::<u8>();
+            unload::<0>(sums, stride);
+            if ACROSS == 2 {
+                unload::<1>(sums.add(LINE), stride);
+            }
+            if DOWN == 2 {
+                unload::<2>(sums.add(SIDE * stride), stride);
+                if ACROSS == 2 {
+                    unload::<3>(sums.add(SIDE * stride + LINE), stride);
+                }
+            }
+            for row in (0..run.rows).step_by(8) {
+                let eight = sums.add(row * stride).cast::<[[Vector<M>; ACROSS]; 8]>().read();
+                store::<M, 8, ACROSS>(eight, sweep, at.advanced(&down, row), run.rows - row, last_bytes);
+            }
+        }
+        at = at.advanced(run.step, 1);
+    }
+}

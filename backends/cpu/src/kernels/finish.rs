@@ -1,0 +1,156 @@
+//! The epilogue, on a block of sums that is still in the cache.
+
+use std::{mem::MaybeUninit, slice};
+
+use polygemm_core::{DType, Element, bf16, f16, ops::Activation};
+
+use super::{
+    activation::{activate_f32, activate_f64},
+    matrix::{Matrix, copy_strided},
+};
+use crate::simd::{Isa, LINE};
+
+/// The operands of the epilogue, from the same element on. Those that are absent are [`Matrix::ABSENT`].
+#[derive(Clone, Copy)]
+pub(crate) struct Epilogue {
+    pub(crate) out: Matrix,
+    pub(crate) input: Matrix,
+    /// The scales, each as a matrix with one stride of zero.
+    pub(crate) left: Matrix,
+    pub(crate) right: Matrix,
+    pub(crate) alpha: f64,
+    pub(crate) beta: f64,
+    pub(crate) activation: Activation,
+}
+
+impl Epilogue {
+    /// The epilogue that only converts.
+    fn plain(out: Matrix) -> Self {
+        let (input, left, right) = (Matrix::ABSENT, Matrix::ABSENT, Matrix::ABSENT);
+        Self { out, input, left, right, alpha: 1.0, beta: 0.0, activation: Activation::None }
+    }
+
+    /// The part that starts at an element.
+    #[inline]
+    pub(crate) fn from(&self, row: usize, col: usize) -> Self {
+        let [out, input, left, right] = [self.out, self.input, self.left, self.right].map(|part| part.from(row, col));
+        Self { out, input, left, right, ..*self }
+    }
+
+    #[inline]
+    pub(crate) fn transposed(&self) -> Self {
+        let [out, input, right, left] = [self.out, self.input, self.left, self.right].map(Matrix::transposed);
+        Self { out, input, left, right, ..*self }
+    }
+}
+
+/// Applies an epilogue to row-major sums of the given rows and columns, which it may overwrite.
+///
+/// # Safety
+///
+/// The processor has the routine's instructions, and every matrix has that many elements.
+pub(crate) type Finisher = unsafe fn(&Epilogue, Matrix, [usize; 2]);
+
+/// A [`Finisher`] that computes in `T`.
+#[inline(always)]
+pub(super) unsafe fn finish<I: Isa, T: Element>(epilogue: &Epilogue, mut sums: Matrix, [rows, cols]: [usize; 2]) {
+    // A smooth activation is a loop of its own, in place, between the arithmetic and the conversion.
+    let smooth = !matches!(epilogue.activation, Activation::None | Activation::Relu);
+    let in_place = Matrix { dtype: T::DTYPE, ..sums };
+    let mut pass = if smooth { Epilogue { out: in_place, ..*epilogue } } else { *epilogue };
+    // SAFETY: the caller keeps the contract of `Finisher`.
+    unsafe {
+        loop {
+            combine::<I, T>(&pass, sums, rows, cols);
+            if !smooth || pass.activation == Activation::None {
+                return;
+            }
+            for row in 0..rows {
+                let at = sums.from(row, 0).at;
+                match T::DTYPE {
+                    DType::F64 => activate_f64(pass.activation, slice::from_raw_parts_mut(at.cast(), cols)),
+                    _ => activate_f32(pass.activation, slice::from_raw_parts_mut(at.cast(), cols)),
+                }
+            }
+            (pass, sums) = (Epilogue::plain(epilogue.out), in_place);
+        }
+    }
+}
+
+/// All of the epilogue but a smooth activation.
+#[inline(always)]
+unsafe fn combine<I: Isa, T: Element>(epilogue: &Epilogue, sums: Matrix, rows: usize, cols: usize) {
+    let Epilogue { out, input, left, right, alpha, beta, activation } = *epilogue;
+    let lanes = I::BYTES / size_of::<T>();
+    // SAFETY: the caller keeps the contract of `Finisher`.
+    unsafe {
+        let (alpha, beta) = (I::splat(T::from_f64(alpha)), I::splat(T::from_f64(beta)));
+        for row in 0..rows {
+            let scale = if left.at.is_null() { alpha } else { I::mul::<T>(alpha, load::<I, T>(left.from(row, 0), 1)) };
+            for col in (0..cols).step_by(lanes) {
+                let count = lanes.min(cols - col);
+                let mut value = I::load_words(sums.from(row, 0).at.add(col * size_of::<T>()), count * size_of::<T>());
+                if T::DTYPE == DType::F32 && sums.dtype == DType::I32 {
+                    value = I::i32_to_f32(value);
+                }
+                let scale = if right.at.is_null() {
+                    scale
+                } else {
+                    I::mul::<T>(scale, load::<I, T>(right.from(0, col), count))
+                };
+                value = I::mul::<T>(scale, value);
+                if !input.at.is_null() {
+                    value = I::mul_add::<T>(value, beta, load::<I, T>(input.from(row, col), count));
+                }
+                if activation == Activation::Relu {
+                    value = I::relu::<T>(value);
+                }
+                store::<I, T>(out.from(row, col), value, count);
+            }
+        }
+    }
+}
+
+/// The leading `count` elements of a matrix's first row, as `T`. With a stride of zero they fill every lane.
+#[inline(always)]
+unsafe fn load<I: Isa, T: Element>(from: Matrix, count: usize) -> I::V {
+    let (size, mut buffer) = (from.dtype.size(), MaybeUninit::<[f64; LINE / 8]>::uninit());
+    let (mut at, count) = (from.at, if from.col == 0 { 1 } else { count });
+    // SAFETY: the caller vouches for the elements, and the buffer holds a vector.
+    unsafe {
+        if count > 1 && from.col != size as isize {
+            at = buffer.as_mut_ptr().cast();
+            copy_strided((at, size as isize), (from.at, from.col), size, count);
+        }
+        let values = match (T::DTYPE, from.dtype) {
+            (DType::F32, DType::F16) => I::widen::<f16>(at, count),
+            (DType::F32, DType::Bf16) => I::widen::<bf16>(at, count),
+            (DType::F64, DType::F32) => {
+                let mut wide = [0.0; LINE / 8];
+                wide[..count].iter_mut().enumerate().for_each(|(i, to)| *to = f64::from(*at.cast::<f32>().add(i)));
+                I::load(wide.as_ptr().cast())
+            }
+            _ => I::load_words(at, count * size_of::<T>()),
+        };
+        if from.col == 0 { I::splat::<T>(std::mem::transmute_copy(&values)) } else { values }
+    }
+}
+
+/// Stores `count` values of `T` at the start of a matrix's first row.
+#[inline(always)]
+unsafe fn store<I: Isa, T: Element>(to: Matrix, values: I::V, count: usize) {
+    let (size, mut buffer) = (to.dtype.size(), MaybeUninit::<[u8; LINE]>::uninit());
+    let strided = to.col != size as isize;
+    let at = if strided { buffer.as_mut_ptr().cast() } else { to.at };
+    // SAFETY: the caller vouches for the elements, and the buffer holds a vector.
+    unsafe {
+        match (T::DTYPE, to.dtype) {
+            (DType::F32, DType::F16) => I::narrow::<f16>(at, values, count),
+            (DType::F32, DType::Bf16) => I::narrow::<bf16>(at, values, count),
+            _ => I::store_words(at, values, count * size_of::<T>()),
+        }
+        if strided {
+            copy_strided((to.at, to.col), (at, size as isize), size, count);
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! The inner loops, written once over [`Isa`](crate::simd::Isa), and the [`Engine`]s that they are compiled into.
+
+mod activation;
+#[cfg(target_arch = "x86_64")]
+mod amx;
+mod dot;
+mod engine;
+mod finish;
+mod mac;
+mod matrix;
+mod pack;
+mod tile;
+
+pub(crate) use activation::activate;
+pub(crate) use engine::{Engine, Sizes, engines};
+pub(crate) use finish::Epilogue;
+pub(crate) use matrix::Matrix;
+pub(crate) use pack::Pack;
+pub(crate) use tile::{Places, Run, Segment, Store, Sweep, TileKernel};

@@ -1,0 +1,276 @@
+//! The microkernel: a tile of sums that stays in registers while words of A are broadcast against rows of B.
+
+use polygemm_core::Element;
+
+use super::mac::{BIAS, Mac, Vector};
+use crate::simd::{Isa, LINE, prefetch};
+
+/// One block of a sparse A, which names a stretch of every sum in its block row. A dense A is one block.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Segment {
+    pub(crate) block: u32,
+    pub(crate) column: u32,
+}
+
+/// A place in each of the four matrices that a kernel touches, or a step in bytes from one such place to the next.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Places<T> {
+    pub(crate) a: T,
+    pub(crate) b: T,
+    /// Earlier sums to add, or null with steps of zero.
+    pub(crate) carry: T,
+    pub(crate) out: T,
+}
+
+impl Places<isize> {
+    #[inline(always)]
+    pub(crate) fn times(&self, times: usize) -> Self {
+        let [a, b, carry, out] = [self.a, self.b, self.carry, self.out].map(|step| step * times as isize);
+        Self { a, b, carry, out }
+    }
+}
+
+impl Places<*mut u8> {
+    #[inline(always)]
+    pub(crate) fn advanced(self, step: &Places<isize>, times: usize) -> Self {
+        let go = |from: *mut u8, step: isize| from.wrapping_offset(step * times as isize);
+        Self {
+            a: go(self.a, step.a),
+            b: go(self.b, step.b),
+            carry: go(self.carry, step.carry),
+            out: go(self.out, step.out),
+        }
+    }
+}
+
+/// What becomes of the sums before they are stored.
+#[derive(Clone, Copy)]
+pub(crate) struct Store {
+    pub(crate) alpha: f64,
+    /// Whether they are stored as [`Mac::NARROW`].
+    pub(crate) narrow: bool,
+}
+
+impl Store {
+    /// Nothing does.
+    pub(crate) const SUMS: Self = Self { alpha: 1.0, narrow: false };
+}
+
+/// What all tiles of a sweep share. Strides count bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Sweep<'a> {
+    /// From a row to the next. B has no such step.
+    pub(crate) down: Places<isize>,
+    /// From a word of A's row to the next.
+    pub(crate) a_step: isize,
+    /// From a row of B's words to the next; in a dot kernel, from a column to the next.
+    pub(crate) b_step: isize,
+    /// Words in a segment; in a dot kernel, elements.
+    pub(crate) depth: usize,
+    pub(crate) segments: &'a [Segment],
+    /// From one block of A to the next by their numbers, and by their positions among the segments.
+    pub(crate) a_block: isize,
+    pub(crate) a_position: isize,
+    /// From the rows of B that one block column meets to the next one's.
+    pub(crate) b_block: isize,
+    /// From where B is read to where it will be read soon.
+    pub(crate) b_ahead: isize,
+    pub(crate) store: Store,
+}
+
+impl Sweep<'_> {
+    /// Where each segment starts in A and in B.
+    #[inline(always)]
+    pub(super) fn starts(&self, at: Places<*mut u8>) -> impl Iterator<Item = (*const u8, *const u8)> {
+        self.segments.iter().enumerate().map(move |(position, segment)| {
+            let a = at.a.wrapping_offset(segment.block as isize * self.a_block + position as isize * self.a_position);
+            (a.cast_const(), at.b.wrapping_offset(segment.column as isize * self.b_block).cast_const())
+        })
+    }
+}
+
+/// Tiles of one size that follow each other evenly.
+pub(crate) struct Run<'a> {
+    pub(crate) first: Places<*mut u8>,
+    pub(crate) step: &'a Places<isize>,
+    pub(crate) count: usize,
+    pub(crate) rows: usize,
+    pub(crate) cols: usize,
+}
+
+/// Computes a run of tiles.
+///
+/// # Safety
+///
+/// The processor has the kernel's instructions, the tiles have a size that it is listed for, and every address that
+/// they and the sweep describe is valid.
+pub(crate) type TileKernel = unsafe fn(&Sweep<'_>, &Run<'_>);
+
+/// Repeats a statement for each index below a constant, so that arrays of vectors stay in registers.
+///
+/// The constant is at most 8, or 16 if it is one of `Self`'s.
+macro_rules! unroll {
+    ($index:ident < $limit:ident => $body:expr) => { unroll!(@each $index, $limit, $body, 0 1 2 3 4 5 6 7) };
+    ($index:ident < Self::$limit:ident => $body:expr) => {
+        unroll!(@each $index, Self::$limit, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
+    };
+    (@each $index:ident, $limit:expr, $body:expr, $($value:literal)*) => {{$(
+        if const { $value < $limit } {
+            let $index: usize = $value;
+            $body;
+        }
+    )*}};
+}
+pub(super) use unroll;
+
+/// The offsets of `N` lines of which only `count` exist. The last stands in for the rest, whose sums are dropped.
+#[inline(always)]
+pub(super) fn clamped<const N: usize>(count: usize, stride: isize) -> [isize; N] {
+    std::array::from_fn(|line| line.min(count - 1) as isize * stride)
+}
+
+/// A [`TileKernel`] for up to `ROWS` rows, and columns that need exactly `VECTORS` vectors.
+#[inline(always)]
+pub(super) unsafe fn tile<M: Mac, const ROWS: usize, const VECTORS: usize>(sweep: &Sweep<'_>, run: &Run<'_>) {
+    let rows = clamped::<ROWS>(run.rows, sweep.down.a);
+    let last_bytes = run.cols * size_of::<M::Sum>() - (VECTORS - 1) * M::Isa::BYTES;
+    let mut at = run.first;
+    // SAFETY: the caller keeps the contract of `TileKernel`.
+    unsafe {
+        let mut start = [M::Isa::zero(); ROWS];
+        for index in 0..run.count {
+            if M::BIASED && (index == 0 || run.step.a != 0) {
+                start = cancel_bias::<M, ROWS>(sweep, at, &rows);
+            }
+            let mut sums = [[M::Isa::zero(); VECTORS]; ROWS];
+            unroll!(i < ROWS => sums[i] = [start[i]; VECTORS]);
+            if VECTORS > 1 && sweep.depth * sweep.segments.len() >= 32 {
+                prefetch_sums(sweep, run, at, VECTORS * M::Isa::BYTES);
+            }
+            // Only words of one term can be read where the caller has them. A packed B has whole vectors.
+            if M::TERMS == 1 && last_bytes < M::Isa::BYTES {
+                accumulate::<M, ROWS, VECTORS, true>(&mut sums, sweep, at, &rows, last_bytes);
+            } else {
+                accumulate::<M, ROWS, VECTORS, false>(&mut sums, sweep, at, &rows, last_bytes);
+            }
+            store::<M, ROWS, VECTORS>(sums, sweep, at, run.rows, last_bytes);
+            at = at.advanced(run.step, 1);
+        }
+    }
+}
+
+/// Asks for the lines that a tile ends with, so that they arrive while it sums.
+#[inline(always)]
+pub(super) fn prefetch_sums(sweep: &Sweep<'_>, run: &Run<'_>, at: Places<*mut u8>, bytes: usize) {
+    let (mut line, step) = if at.carry.is_null() { (at.out, sweep.down.out) } else { (at.carry, sweep.down.carry) };
+    for _ in 0..run.rows {
+        for offset in (0..bytes).step_by(LINE) {
+            prefetch::<false>(line.wrapping_add(offset));
+        }
+        line = line.wrapping_offset(step);
+    }
+}
+
+#[inline(always)]
+unsafe fn broadcast<M: Mac>(word: *const u8) -> Vector<M> {
+    // SAFETY: the caller passes a word of A.
+    unsafe { M::Isa::splat(word.cast::<M::Sum>().read_unaligned()) }
+}
+
+/// The negative of what B's bias adds to each row's sums.
+#[inline(always)]
+unsafe fn cancel_bias<M: Mac, const ROWS: usize>(
+    sweep: &Sweep<'_>,
+    at: Places<*mut u8>,
+    rows: &[isize; ROWS],
+) -> [Vector<M>; ROWS] {
+    // SAFETY: these are the tile's own words of A, which are contiguous when they have several terms.
+    unsafe {
+        let (mut excess, bytes) = ([M::Isa::zero(); ROWS], sweep.depth * 4);
+        for (a, _) in sweep.starts(at) {
+            for offset in (0..bytes).step_by(M::Isa::BYTES) {
+                unroll!(i < ROWS => {
+                    let words = M::Isa::load_words(a.offset(rows[i]).add(offset), M::Isa::BYTES.min(bytes - offset));
+                    excess[i] = M::mac(excess[i], words, M::Isa::splat(BIAS));
+                });
+            }
+        }
+        unroll!(i < ROWS => excess[i] = M::Isa::splat(M::Isa::total::<i32>(excess[i]).wrapping_neg()));
+        excess
+    }
+}
+
+#[inline(always)]
+unsafe fn accumulate<M: Mac, const ROWS: usize, const VECTORS: usize, const PARTIAL: bool>(
+    sums: &mut [[Vector<M>; VECTORS]; ROWS],
+    sweep: &Sweep<'_>,
+    at: Places<*mut u8>,
+    rows: &[isize; ROWS],
+    last_bytes: usize,
+) {
+    let Sweep { a_step, b_step, b_ahead, depth, .. } = *sweep;
+    for (mut a, mut b) in sweep.starts(at) {
+        for _ in 0..depth {
+            // SAFETY: these are the tile's own words of A and B.
+            unsafe {
+                let mut row = [M::Isa::zero(); VECTORS];
+                unroll!(v < VECTORS => {
+                    let from = b.add(v * M::Isa::BYTES);
+                    let partial = PARTIAL && v == VECTORS - 1;
+                    row[v] = if partial { M::Isa::load_words(from, last_bytes) } else { M::Isa::load(from) };
+                    if VECTORS > 2 && (v * M::Isa::BYTES).is_multiple_of(LINE) {
+                        prefetch::<false>(from.wrapping_offset(b_ahead));
+                    }
+                });
+                unroll!(i < ROWS => {
+                    let word = broadcast::<M>(a.offset(rows[i]));
+                    unroll!(v < VECTORS => sums[i][v] = M::mac(sums[i][v], word, row[v]));
+                });
+            }
+            (a, b) = (a.wrapping_offset(a_step), b.wrapping_offset(b_step));
+        }
+    }
+}
+
+/// Adds the carry to the leading `rows` of a tile, scales them and stores them.
+#[inline(always)]
+pub(super) unsafe fn store<M: Mac, const ROWS: usize, const VECTORS: usize>(
+    mut sums: [[Vector<M>; VECTORS]; ROWS],
+    sweep: &Sweep<'_>,
+    at: Places<*mut u8>,
+    rows: usize,
+    last_bytes: usize,
+) {
+    let (Sweep { down, store: Store { alpha, narrow }, .. }, whole) = (*sweep, M::Isa::BYTES);
+    // SAFETY: these are the tile's own sums in the carry and the output.
+    unsafe {
+        if !at.carry.is_null() {
+            unroll!(i < ROWS => if i < rows {
+                unroll!(v < VECTORS => {
+                    let from = at.carry.offset(i as isize * down.carry).add(v * whole);
+                    let carry = if v == VECTORS - 1 { M::Isa::load_words(from, last_bytes) } else { M::Isa::load(from) };
+                    sums[i][v] = M::Isa::add::<M::Sum>(sums[i][v], carry);
+                })
+            });
+        }
+        if alpha != 1.0 {
+            let alpha = M::Isa::splat(M::Sum::from_f64(alpha));
+            unroll!(i < ROWS => unroll!(v < VECTORS => sums[i][v] = M::Isa::mul::<M::Sum>(sums[i][v], alpha)));
+        }
+        if M::NARROW.is_some() && narrow {
+            unroll!(i < ROWS => if i < rows {
+                unroll!(v < VECTORS => {
+                    let bytes = if v == VECTORS - 1 { last_bytes } else { whole };
+                    M::narrow(at.out.offset(i as isize * down.out).add(v * whole / 2), sums[i][v], bytes / 4);
+                })
+            });
+        } else {
+            unroll!(i < ROWS => if i < rows {
+                unroll!(v < VECTORS => {
+                    let (to, sum) = (at.out.offset(i as isize * down.out).add(v * whole), sums[i][v]);
+                    if v == VECTORS - 1 { M::Isa::store_words(to, sum, last_bytes) } else { M::Isa::store(to, sum) }
+                })
+            });
+        }
+    }
+}

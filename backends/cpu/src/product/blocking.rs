@@ -1,0 +1,317 @@
+//! Choosing how the blocked driver cuts a problem into tasks, and a task into blocks that fit the caches.
+
+use polygemm_core::ops::{Layout, Product};
+
+use super::{
+    operands::{Outlet, pitch},
+    tiling::Tiling,
+};
+use crate::{
+    kernels::Engine,
+    processor::PROCESSOR,
+    simd::LINE,
+    threads::{self, scratch},
+};
+
+/// The most rows and columns of a task, which bound its scratch memory.
+const TASK_SIDE: usize = 1056;
+
+/// A product, and the blocks of its A. A dense A is one block.
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    pub(super) product: Product,
+    pub(super) sparse: bool,
+    pub(super) block: [usize; 2],
+    /// The mean number of blocks in a block row.
+    pub(super) row_blocks: f64,
+}
+
+impl Shape {
+    pub(super) fn dense(product: Product) -> Self {
+        Self { product, sparse: false, block: [product.m as usize, product.k as usize], row_blocks: 1.0 }
+    }
+
+    /// Whether A's rows, and its columns, are contiguous inside a block.
+    pub(super) fn a_contiguous(&self) -> [bool; 2] {
+        contiguous(&self.product.a, self.block)
+    }
+
+    /// Whether B's columns, and its rows, are contiguous.
+    pub(super) fn b_contiguous(&self) -> [bool; 2] {
+        contiguous(&self.product.b.transposed(), [self.product.n as usize, self.product.k as usize])
+    }
+
+    /// Whether a microkernel can read A where it is.
+    pub(super) fn a_is_words(&self, engine: &Engine) -> bool {
+        let whole_words = self.a_contiguous()[0] && self.block[1].is_multiple_of(engine.terms);
+        engine.is_verbatim() && (engine.terms == 1 || whole_words)
+    }
+
+    /// Whether a microkernel can read B where it is.
+    pub(super) fn b_is_words(&self, engine: &Engine) -> bool {
+        engine.is_verbatim() && engine.terms == 1 && self.b_contiguous()[1]
+    }
+}
+
+fn contiguous(layout: &Layout, [rows, cols]: [usize; 2]) -> [bool; 2] {
+    [layout.col == 1 || cols <= 1, layout.row == 1 || rows <= 1]
+}
+
+/// The ways through the blocked driver.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Path {
+    /// A deep block of B is packed into the second-level cache, and all rows of A pass it.
+    Packed,
+    /// The same, but with B read where it is.
+    Direct,
+    /// For few rows of A: B is read once, a few whole rows at a time, as the prefetchers like it.
+    Stream,
+    /// For few columns of B: the dot kernels.
+    Dot,
+}
+
+/// The sizes of a task's blocks, and where they are in scratch memory.
+#[derive(Clone, Copy)]
+pub(super) struct Blocking {
+    pub(super) tiling: Tiling,
+    pub(super) outlet: Outlet,
+    pub(super) pack_a: bool,
+    pub(super) pack_b: bool,
+    /// A pass takes this many block columns, and this many terms of each.
+    pub(super) pass_columns: usize,
+    pub(super) pass_terms: usize,
+    /// Whether a sum takes more than one pass.
+    pub(super) many_passes: bool,
+    /// Columns of B that are in the cache together.
+    pub(super) block_cols: usize,
+    /// Rows that are packed and finished together.
+    pub(super) group_rows: usize,
+    /// The rows that a task's are a multiple of.
+    pub(super) row_unit: usize,
+    pub(super) grid: Grid,
+    pub(super) scratch: Regions,
+    pub(super) cycles: f64,
+}
+
+/// How a problem is cut into tasks.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Grid {
+    /// The most rows, columns and terms of a task.
+    pub(super) rows: usize,
+    pub(super) cols: usize,
+    pub(super) terms: usize,
+    /// Parts that each sum is split into.
+    pub(super) splits: usize,
+    pub(super) threads: usize,
+}
+
+/// Offsets in scratch memory. The packed B comes first.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Regions {
+    pub(super) a: usize,
+    pub(super) spare: usize,
+    pub(super) sums: usize,
+    pub(super) sums_pitch: usize,
+    end: usize,
+}
+
+/// Bytes of B that can stay in the second-level cache while A and the sums pass through it.
+fn cache_budget() -> usize {
+    PROCESSOR.caches.get(1).map_or(256 << 10, |bytes| bytes / 2).clamp(128 << 10, 512 << 10)
+}
+
+/// The size of equal parts of `length` that are multiples of `unit`, and at most `most` if that is one too.
+fn even(length: usize, most: usize, unit: usize) -> usize {
+    length.div_ceil(length.div_ceil(most).max(1)).next_multiple_of(unit).max(unit)
+}
+
+/// The threads that `cycles` of work are worth, and the cycles that handing it to them takes.
+pub(super) fn worth(cycles: f64) -> (usize, f64) {
+    let threads = ((cycles / 5000.0) as usize).clamp(1, threads::count());
+    (threads, if threads > 1 { 1500.0 + 200.0 * threads as f64 } else { 0.0 })
+}
+
+impl Blocking {
+    /// The fastest blocking that takes this path, if the path can serve the problem.
+    pub(super) fn new(engine: &'static Engine, shape: &Shape, path: Path) -> Option<Self> {
+        let (Product { m, n, k, a, .. }, [block_m, block_k]) = (shape.product, shape.block);
+        let ([m, n, k], dot, word) = ([m, n, k].map(|length| length as usize), path == Path::Dot, engine.word());
+        let serves = match path {
+            Path::Packed => true,
+            Path::Direct => shape.b_is_words(engine),
+            Path::Stream => !shape.sparse && m <= 64 && k > 64 && shape.b_contiguous()[1],
+            Path::Dot => !engine.dots.is_empty() && n <= 32 && shape.a_contiguous()[0] && shape.b_contiguous()[0],
+        };
+        if !serves {
+            return None;
+        }
+        let tiling = Tiling::best(engine, dot, block_m, n);
+        let (height, budget) = (tiling.height(tiling.width), cache_budget());
+        let pack_b = path == Path::Packed || (path == Path::Stream && !shape.b_is_words(engine));
+        // Words that are far apart would each take a line, and those lines would share a few cache sets.
+        let scattered = a.col.unsigned_abs() as usize * word > 8 * LINE && block_k > 64 && path != Path::Stream;
+        // A tile register loads rows that straddle lines at half speed, which adds up if many panels use them.
+        let reloaded = engine.granule > 1 && n > 4 * tiling.width && !shape.sparse;
+        let pack_a = !dot && (!shape.a_is_words(engine) || scattered || reloaded);
+
+        let panel_words = budget / (tiling.width * word);
+        let most_words = match path {
+            Path::Stream => 32,
+            Path::Dot => k.max(1).next_multiple_of(64),
+            Path::Direct if shape.sparse && !pack_a => k.next_multiple_of(64),
+            // A sparse row has few terms in a pass, so its passes are as long as one panel allows.
+            _ if shape.sparse => (2 * panel_words).min(4096),
+            _ => (budget / 256 / word).max(1024 / word),
+        };
+        let unit = 16 * engine.terms;
+        let pass_terms = if block_k > most_words * engine.terms {
+            even(block_k, most_words * engine.terms, unit)
+        } else {
+            block_k.max(1)
+        };
+        let (columns, segment_words) = ((k / block_k.max(1)).max(1), tiling.packed_depth(pass_terms));
+        let pass_columns = if pass_terms < block_k { 1 } else { even(columns, (most_words / segment_words).max(1), 1) };
+        let panels = (budget / (pass_columns * segment_words * tiling.width * word)).max(1);
+
+        let group = if engine.granule > 1 { 96 } else { 48 };
+        let whole_blocks = shape.sparse && block_m <= 96;
+        let mut blocking = Self {
+            tiling,
+            outlet: Outlet::new(&tiling, &shape.product),
+            pack_a,
+            pack_b,
+            pass_columns,
+            pass_terms,
+            many_passes: pass_columns < columns || pass_terms < block_k,
+            block_cols: if dot { n.next_multiple_of(tiling.width) } else { panels * tiling.width },
+            group_rows: if whole_blocks { (group / block_m).max(1) * block_m } else { group },
+            row_unit: if whole_blocks { block_m } else { height },
+            grid: Grid::default(),
+            scratch: Regions::default(),
+            cycles: f64::INFINITY,
+        };
+        blocking.choose_grid(shape, path);
+        blocking.cycles.is_finite().then_some(blocking)
+    }
+
+    /// Tries ever finer cuts along each axis, and keeps the one that is over soonest.
+    fn choose_grid(&mut self, shape: &Shape, path: Path) {
+        let Product { m, n, k, .. } = shape.product;
+        let ([m, n, k], entries) = ([m, n, k].map(|length| length as usize), shape.product.count() as f64);
+        let (threads, handover) = worth(entries * self.task_cycles(shape, path, [m, n, k]));
+        let widest = if shape.sparse {
+            self.block_cols.min(TASK_SIDE)
+        } else if path == Path::Stream {
+            4 * TASK_SIDE
+        } else {
+            TASK_SIDE
+        };
+        let sizes = |length: usize, unit: usize, most: usize| {
+            let fewest = length.div_ceil((most / unit).max(1) * unit);
+            let mut sizes: Vec<_> = [fewest, fewest.next_multiple_of(threads)]
+                .into_iter()
+                .flat_map(|base| {
+                    [1, 2, 3, 4, 6, 8, 12, 16].map(|times| length.div_ceil(base * times).next_multiple_of(unit))
+                })
+                .collect();
+            sizes.sort_unstable_by(|a, b| b.cmp(a));
+            sizes.dedup();
+            sizes.truncate(if threads > 1 { 16 } else { 3 });
+            sizes
+        };
+        let tallest = if shape.sparse && !self.many_passes { m.next_multiple_of(self.row_unit) } else { TASK_SIDE };
+        let (heights, widths) = (sizes(m, self.row_unit, tallest), sizes(n, self.tiling.width, widest));
+        let splittable = !shape.sparse && threads > 1 && entries * ((m * n) as f64) <= (1 << 17) as f64;
+        let stretches = [1, threads.div_ceil(4), threads.div_ceil(2), threads, 2 * threads]
+            .map(|parts| k.div_ceil(parts).next_multiple_of(64));
+        let stretches = stretches.into_iter().filter(|&terms| terms >= k || (splittable && terms >= 128));
+        let mut best = *self;
+        for terms in stretches {
+            for (&rows, &cols) in heights.iter().flat_map(|rows| widths.iter().map(move |cols| (rows, cols))) {
+                let splits = k.div_ceil(terms.max(1)).max(1);
+                let grid = Grid { rows, cols, terms, splits, threads };
+                let tasks = entries * (m.div_ceil(rows) * n.div_ceil(cols) * splits) as f64;
+                let task = self.task_cycles(shape, path, [rows.min(m), cols.min(n), terms.min(k)]);
+                // Cores never run quite evenly, so a part of one task goes to waiting for the slowest.
+                let rounds = (tasks / threads as f64).ceil() + if threads > 1 { 0.1 } else { 0.0 };
+                let reduction = if splits > 1 { 1000.0 + 0.5 * entries * (splits * m * n) as f64 } else { 0.0 };
+                let cycles = handover + rounds * task + reduction;
+                if cycles < best.cycles {
+                    let block_cols = even(cols, self.block_cols, self.tiling.width);
+                    let mut trial = Self { grid, cycles, block_cols, ..*self };
+                    trial.scratch = trial.regions(shape);
+                    if trial.scratch.end <= scratch::BYTES {
+                        best = trial;
+                    }
+                }
+            }
+        }
+        *self = best;
+    }
+
+    fn task_cycles(&self, shape: &Shape, path: Path, [rows, cols, k]: [usize; 3]) -> f64 {
+        let (Self { tiling, outlet, .. }, [block_m, block_k]) = (self, shape.block);
+        let (engine, band) = (tiling.engine, block_m.min(rows));
+        let (segments, depth) = if shape.sparse { (shape.row_blocks, block_k) } else { (1.0, k) };
+        let step = if tiling.dot { engine.lanes } else { engine.granule } * engine.terms;
+        // Starting a segment costs about as much as a part of one more step.
+        let terms = segments * (depth.next_multiple_of(step) as f64 + 0.2 * step as f64);
+        let passes = k.div_ceil(self.pass_columns * self.pass_terms).max(1) as f64;
+        let (col_blocks, [rows, width, k]) =
+            (cols.div_ceil(self.block_cols) as f64, [rows, cols, k].map(|length| length as f64));
+        let mut sums = rows / band as f64 * (tiling.cycles(band, cols, terms, passes) + 40.0 * passes * col_blocks);
+
+        let bytes = engine.input.size() as f64;
+        let b = if self.pack_b {
+            tiling.packing_cycles(width, k * (terms / (segments * depth.max(1) as f64)), shape.b_contiguous(), true)
+        } else {
+            // Rows that are not one compact panel straddle lines, crowd cache sets and defeat the prefetchers.
+            let compact = shape.product.b.row.unsigned_abs() as f64 * bytes <= (8 * LINE) as f64;
+            let (small, first_read) = (k * width * bytes <= 16384.0, k.min(rows * terms) * width * bytes / 32.0);
+            sums *= if path == Path::Direct && !compact && !small { 1.4 } else { 1.04 };
+            first_read * if path == Path::Direct && !compact && !small { 3.0 } else { 1.0 }
+        };
+        let a_read = col_blocks * rows * terms * bytes / 40.0;
+        let a = if self.pack_a {
+            segments * rows / band as f64
+                * tiling.packing_cycles(band as f64, depth as f64, shape.a_contiguous(), false)
+        } else {
+            0.0
+        };
+        250.0 + sums + a + a_read + b + outlet.cycles(tiling, rows, width)
+    }
+
+    /// Bytes from one row of a packed segment of A to the next.
+    pub(super) fn a_pitch(&self, shape: &Shape) -> usize {
+        let (engine, words) = (self.tiling.engine, self.tiling.depth(self.pass_terms));
+        if shape.sparse { words * engine.word() } else { pitch(engine, words) }
+    }
+
+    /// Whether a pass keeps all the packed rows of A, because several blocks of B meet them.
+    pub(super) fn keeps_a(&self) -> bool {
+        self.grid.cols > self.block_cols
+    }
+
+    fn regions(&self, shape: &Shape) -> Regions {
+        let (Self { tiling, outlet, grid, .. }, Product { m, n, .. }) = (self, shape.product);
+        let (m, n, word) = (m as usize, n as usize, tiling.engine.word());
+        let b = self.pass_columns * tiling.packed_depth(self.pass_terms) * self.block_cols * word;
+        let a = self.pass_columns * self.a_pitch(shape) * if self.keeps_a() { grid.rows } else { self.group_rows };
+        let (rows, cols) = match grid.splits {
+            1 if outlet.in_place => (0, 1),
+            1 if self.many_passes => (grid.rows, grid.cols.min(n)),
+            1 => (self.group_rows, self.block_cols.min(n)),
+            splits => (shape.product.count() as usize * splits * m, n),
+        };
+        let spare = outlet.spare_bytes([self.group_rows, if grid.splits > 1 { n } else { self.block_cols }]);
+        let (mut end, sums_pitch) = (0, outlet.sums_pitch(cols));
+        let mut place = |wanted: bool, bytes: usize| {
+            let start = end;
+            end += if wanted { bytes.next_multiple_of(LINE) } else { 0 };
+            start
+        };
+        place(self.pack_b, b);
+        let (a, spare, sums) = (place(self.pack_a, a), place(true, spare), place(true, rows * sums_pitch));
+        Regions { a, spare, sums, sums_pitch, end }
+    }
+}

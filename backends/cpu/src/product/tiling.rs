@@ -1,0 +1,128 @@
+//! Covering a block of sums with an engine's tiles, and what that costs.
+
+use crate::kernels::{Engine, Places, Run, Sizes, Sweep, TileKernel};
+
+/// An engine's kernels, and the width of B's panels.
+#[derive(Clone, Copy)]
+pub(super) struct Tiling {
+    pub(super) engine: &'static Engine,
+    /// Whether these are the kernels for a few columns.
+    pub(super) dot: bool,
+    sizes: Sizes,
+    /// Columns in a vector.
+    lanes: usize,
+    /// Columns of the widest tile.
+    pub(super) width: usize,
+}
+
+impl Tiling {
+    /// The tiling that covers `rows` x `cols` sums the fastest. The engine has kernels of the kind.
+    pub(super) fn best(engine: &'static Engine, dot: bool, rows: usize, cols: usize) -> Self {
+        let (sizes, lanes) = if dot { (engine.dots, 1) } else { (engine.tiles, engine.lanes) };
+        let widths = (1..=sizes.len().min(cols.div_ceil(lanes))).rev();
+        let tilings = widths.map(|vectors| Self { engine, dot, sizes, lanes, width: vectors * lanes });
+        // The widest has the fewest edges and calls, so another has to be clearly better.
+        let cycles = |tiling: &Self| tiling.cycles(rows, cols, 256.0, 1.0);
+        tilings.reduce(|best, next| if cycles(&next) < 0.98 * cycles(&best) { next } else { best }).expect("cols > 0")
+    }
+
+    #[inline]
+    fn kernels(&self, cols: usize) -> &'static [(usize, TileKernel)] {
+        self.sizes[(cols - 1) >> self.lanes.trailing_zeros()]
+    }
+
+    /// Rows of the tallest tile that has `cols` columns.
+    #[inline]
+    pub(super) fn height(&self, cols: usize) -> usize {
+        self.kernels(cols).last().map_or(1, |&(rows, _)| rows)
+    }
+
+    /// The smallest kernel that has room for a tile, and its rows.
+    #[inline]
+    pub(super) fn kernel(&self, rows: usize, cols: usize) -> (usize, TileKernel) {
+        *self.kernels(cols).iter().find(|&&(most, _)| most >= rows).expect("no tile is taller than `height`")
+    }
+
+    /// The depth that a kernel is given for a stretch of `terms`.
+    #[inline]
+    pub(super) fn depth(&self, terms: usize) -> usize {
+        if self.dot { terms } else { (terms + self.engine.terms - 1) >> self.engine.terms.trailing_zeros() }
+    }
+
+    /// The rows of a packed B for a stretch of `terms`.
+    #[inline]
+    pub(super) fn packed_depth(&self, terms: usize) -> usize {
+        (self.depth(terms) + self.engine.granule - 1) & !(self.engine.granule - 1)
+    }
+
+    /// Computes `rows` x `cols` sums. `right` is the step from one panel to the next.
+    ///
+    /// # Safety
+    ///
+    /// Every address that these describe is valid, and the thread is ready for the engine.
+    #[inline]
+    pub(super) unsafe fn cover(&self, sweep: &Sweep<'_>, at: Places<*mut u8>, right: &Places<isize>, size: [usize; 2]) {
+        let [rows, cols] = size;
+        let (panels, rest) = if cols <= self.width { (0, cols) } else { (cols / self.width, cols % self.width) };
+        // SAFETY: every tile lies inside the caller's block.
+        unsafe {
+            if panels > 0 {
+                // A strip of A stays in the first-level cache while all of B passes by.
+                for strip in super::parts(0..rows, self.height(self.width)) {
+                    let (first, rows, cols) = (at.advanced(&sweep.down, strip.start), strip.len(), self.width);
+                    self.kernel(rows, cols).1(sweep, &Run { first, step: right, count: panels, rows, cols });
+                }
+            }
+            if rest > 0 {
+                let (first, height, cols) = (at.advanced(right, panels), self.height(rest), rest);
+                let (count, rows) = if rows < height { (0, rows) } else { (rows / height, rows % height) };
+                let step = &sweep.down.times(height);
+                if count > 0 {
+                    self.kernel(height, cols).1(sweep, &Run { first, step, count, rows: height, cols });
+                }
+                if rows > 0 {
+                    let first = first.advanced(step, count);
+                    self.kernel(rows, cols).1(sweep, &Run { first, step, count: 1, rows, cols });
+                }
+            }
+        }
+    }
+
+    /// Roughly the cycles of [`cover`](Self::cover), in `passes` over sums that have `terms` in all.
+    pub(super) fn cycles(&self, rows: usize, cols: usize, terms: f64, passes: f64) -> f64 {
+        let Engine { issue, latency, lanes, granule, .. } = *self.engine;
+        let tile = |rows: usize, cols: usize| {
+            let (height, vectors) = (self.kernel(rows, cols).0 as f64, cols.div_ceil(self.lanes) as f64);
+            let words = terms / self.engine.terms as f64;
+            let step = (height * vectors * issue).max(latency);
+            if self.dot {
+                words / lanes as f64 * step.max(height + vectors) + passes * (15.0 + 4.0 * height * vectors)
+            } else if granule > 1 {
+                words * step + passes * (150.0 + 2.0 * height * vectors)
+            } else {
+                // Two loads a cycle, and half a line a cycle from the second-level cache.
+                let loads = (0.55 * (height + vectors)).max(vectors * (lanes * self.engine.word()) as f64 / 32.0);
+                words * step.max(loads) + passes * (12.0 + 1.5 * height * vectors)
+            }
+        };
+        let over = |length: usize, size: usize, part: &dyn Fn(usize) -> f64| {
+            (length / size) as f64 * part(size) + if length.is_multiple_of(size) { 0.0 } else { part(length % size) }
+        };
+        over(cols, self.width, &|cols| over(rows, self.height(cols), &|rows| tile(rows, cols)))
+    }
+
+    /// Roughly the cycles of packing `lines` x `terms` elements, which are contiguous `along` the lines, `across` them,
+    /// both or neither, into the form that is across them or not.
+    pub(super) fn packing_cycles(&self, lines: f64, terms: f64, [along, across]: [bool; 2], to_across: bool) -> f64 {
+        let (lanes, words) = (self.engine.lanes as f64, (terms / self.engine.terms as f64).ceil());
+        let whole = |count: f64| (count / lanes).ceil();
+        // Part of this is the wait for memory, which is the same for a byte at any width.
+        let per_vector = 1.0 + lanes * self.engine.word() as f64 / 16.0;
+        match (if to_across { across } else { along }, along || across) {
+            (true, _) if to_across => words * (2.0 + whole(lines) * per_vector),
+            (true, _) => lines * (2.0 + whole(words) * per_vector),
+            (false, true) => whole(lines) * whole(words) * lanes * (per_vector + 0.75 * lanes.log2()),
+            (false, false) => lines * terms * 2.0,
+        }
+    }
+}
