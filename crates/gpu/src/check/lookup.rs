@@ -33,7 +33,7 @@ impl Checkable for LookupProblem {
     }
 
     fn solve<D: Driver>(&self, gpu: &Gpu<D>, prepare: Prepare<'_, D, Self>) -> Result<Option<Mistake>> {
-        let Some(kernel) = prepare(&NoStructure::NEW)? else { return Ok(None) };
+        let Some(kernel) = prepare(self, &NoStructure::NEW)? else { return Ok(None) };
         let (sets, ways) = (u64::from(self.sets), u64::from(self.ways));
         let count = self.capacity - self.capacity / 50;
         let keys = Operand::vector(self.key_type, count, self.key_stride).filled(|[.., i]| i as f64 - 3.0);

@@ -3,6 +3,7 @@
 //! While such a kernel is prepared, it solves a miniature of the problem on the private stream. The miniature has small
 //! integers for data, so there is one right answer. The verdict is kept, on disk too, by binary, device and driver.
 
+mod cache;
 mod lookup;
 mod operand;
 mod product;
@@ -24,8 +25,9 @@ pub struct Checked<F>(pub F);
 /// What was wrong with a kernel's answer, if anything.
 pub type Mistake = Option<String>;
 
-/// Prepares the kernel under test for a structure. It gives `None` if that is not the kernel which the user would get.
-pub type Prepare<'a, D, O> = &'a dyn Fn(&<O as Op>::Structure) -> Result<Option<Box<dyn Kernel<Gpu<D>, O>>>>;
+/// Prepares the kernel under test for the miniature, or for another problem that its check needs. It gives `None` if
+/// that is not offered, or is not the kernel which the user would get.
+pub type Prepare<'a, D, O> = &'a dyn Fn(&O, &<O as Op>::Structure) -> Result<Option<Box<dyn Kernel<Gpu<D>, O>>>>;
 
 /// An op that has small problems with exact answers.
 pub trait Checkable: Op {
@@ -60,18 +62,18 @@ impl<D: Driver, O: Checkable, F: Family<Gpu<D>, O>> Family<Gpu<D>, O> for Checke
             return Ok(kernel);
         }
         for stretched in [true, false] {
-            let problem = &request.problem.miniature(stretched);
+            let miniature = &request.problem.miniature(stretched);
             // A miniature that is not stretched may be too small to vouch for any problem but itself.
-            let scope = if stretched { problem.variety() } else { problem.to_string() };
-            let prepare = |structure: &O::Structure| {
+            let scope = if stretched { miniature.variety() } else { miniature.to_string() };
+            let prepare = |problem: &O, structure: &O::Structure| {
                 let mut offers = self.0.offers(gpu, problem).into_iter();
                 let Some(offer) = offers.find(|offer| offer.config.to_string() == settings) else { return Ok(None) };
                 let request = Request { problem, structure, unchecked: true };
                 let (kernel, loaded) = watching(|| self.0.prepare(gpu, &request, offer.config))?;
-                Ok(binaries.iter().all(|binary| loaded.contains(binary)).then_some(kernel))
+                Ok((problem != miniature || binaries.iter().all(|binary| loaded.contains(binary))).then_some(kernel))
             };
             let key = format!("{}:{settings} {binaries:x?} {scope}", self.name());
-            match gpu.verdicts.get(gpu, &key, || problem.solve(gpu, &prepare))? {
+            match gpu.verdicts.get(gpu, &key, || miniature.solve(gpu, &prepare))? {
                 Some(None) => return Ok(kernel),
                 Some(Some(mistake)) => {
                     return Err(Error::Unavailable(format!(

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use polygemm_core::{
     DType, Direction, Element, Result,
-    ops::{Layout, MAX_ALIGN},
+    ops::{Layout, MAX_ALIGN, cache::CacheOperand},
     with_element,
 };
 
@@ -128,7 +128,9 @@ impl Operand {
         let pointers = self.indirect.then(|| gpu.upload(&Vec::from_iter((0..self.shape[1]).map(address))));
         let pointers = pointers.transpose()?;
         let argument = pointers.as_ref().map_or_else(|| address(0), Resident::address) as *mut c_void;
-        Ok(Uploaded { argument, data, _pointers: pointers })
+        let ([.., row, col], bytes) = (self.strides.map(|stride| stride * self.dtype.size() as i64), self.dtype.size());
+        let as_rows = CacheOperand { address: address(0), len: self.shape[2], row, col, bytes: bytes as u64 };
+        Ok(Uploaded { argument, as_rows, data, _pointers: pointers })
     }
 
     /// How the device's copy of an operand of this shape differs from this one.
@@ -156,6 +158,8 @@ impl Operand {
 pub(super) struct Uploaded<D: Driver> {
     /// The address of the first element, or of the pointer array.
     pub(super) argument: *mut c_void,
+    /// The first matrix, as an embedding cache takes it.
+    pub(super) as_rows: CacheOperand,
     data: Resident<D>,
     _pointers: Option<Resident<D>>,
 }

@@ -131,7 +131,7 @@ impl Checkable for GemmProblem {
     }
 
     fn solve<D: Driver>(&self, gpu: &Gpu<D>, prepare: Prepare<'_, D, Self>) -> Result<Option<Mistake>> {
-        let Some(kernel) = prepare(&NoStructure::NEW)? else { return Ok(None) };
+        let Some(kernel) = prepare(self, &NoStructure::NEW)? else { return Ok(None) };
         let (a_size, n) = ((self.m * self.k) as usize, self.n as usize);
         let multiply =
             |entry, sums: &mut [f32], a: &[f32], b: &[f32]| accumulate(sums, &a[entry * a_size..][..a_size], b, n);
@@ -173,7 +173,7 @@ impl Checkable for BsrProblem {
         let (id, (crow, col)) =
             (NEXT_ID.fetch_sub(1, Ordering::Relaxed), indices(self.block_rows(), self.block_cols()));
         let structure = BsrStructure { size: size_tag::<BsrStructure>(), id, crow: crow.as_ptr(), col: col.as_ptr() };
-        let Some(kernel) = prepare(&structure)? else { return Ok(None) };
+        let Some(kernel) = prepare(self, &structure)? else { return Ok(None) };
         let (rows, terms, n) = (self.block_m as usize, self.block_k as usize, self.n as usize);
         let multiply = |_, sums: &mut [f32], values: &[f32], b: &[f32]| {
             for (sums, ends) in sums.chunks_exact_mut(rows * n).zip(crow.windows(2)) {

@@ -13,7 +13,7 @@ use polygemm_core::{
 };
 
 use super::lookup::SETS;
-use crate::{Driver, Gpu, Grid, Program, Source, source};
+use crate::{Checked, Driver, Gpu, Grid, Program, Source, source};
 
 /// A cache's state, [`CacheParams`] and the search of a set. It follows [`SETS`].
 pub const CACHE_STATE: Source = source!("cache/state.h");
@@ -97,7 +97,7 @@ pub(super) fn programs() -> Vec<Program> {
 }
 
 pub(super) fn register<D: Driver>(registry: &mut Registry<Gpu<D>>) {
-    registry.add(Steps);
+    registry.add(Checked(Steps));
 }
 
 /// The parameter of every kernel of a cache.
