@@ -25,6 +25,8 @@ static LINKED: &[Table] = &[
     polygemm_core::abi::table::<polygemm_cpu::Cpu>(),
     #[cfg(feature = "cuda")]
     polygemm_core::abi::table::<polygemm_cuda::Backend>(),
+    #[cfg(feature = "rocm")]
+    polygemm_core::abi::table::<polygemm_rocm::Backend>(),
 ];
 
 /// A back end, and the file that it came from unless it is linked in.
