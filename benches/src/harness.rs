@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use polygemm::{
-    Error, Plan, Stream,
+    Device, Error, Plan, Stream,
     workload::{Case, Contender, Effort, Problem, Row, Trial, on_all_cores},
 };
 
@@ -19,6 +19,8 @@ pub struct Harness {
     stream: Stream,
     peers: Vec<Box<dyn Library>>,
     effort: Effort,
+    /// Where the hash map runs if lookups run on a GPU.
+    host: Option<Stream>,
 }
 
 /// A row whose kernels are compiled.
@@ -33,7 +35,14 @@ pub struct Prepared {
 impl Harness {
     /// Opens the device's peers. Each contender of each row is timed for `effort`.
     pub fn new(stream: &Stream, effort: Effort) -> Self {
-        Self { stream: stream.clone(), peers: peers::installed(stream), effort }
+        let effort = Effort { before_turn: peers::host::wait_for_quiet, ..effort };
+        Self { stream: stream.clone(), peers: peers::installed(stream), effort, host: None }
+    }
+
+    /// Also compares a GPU's lookups with a hash map on the CPU, which takes seconds to fill.
+    pub fn with_host_map(self) -> Self {
+        let host = Device::open("cpu").ok().filter(|_| !self.stream.device().has_host_memory());
+        Self { host: host.inspect(peers::set_threads).map(|host| host.stream()), ..self }
     }
 
     /// The peers' names and versions.
@@ -97,6 +106,7 @@ impl Harness {
         }
         result.fault = fault.or(trial.check(Contender::OneShot)?);
         result.verified = result.fault.is_none();
+        result.peers.extend(self.time_host_map(&row.problem)?.map(|micros| ("cpu-map".to_owned(), micros)));
         result.ratio = result.best_peer().map(|(_, micros)| micros / result.micros);
         if !self.stream.device().has_host_memory() {
             let calls = (1000.0 / result.micros).clamp(3.0, 32.0) as usize;
@@ -107,6 +117,19 @@ impl Harness {
             }
         }
         Ok(Some(result))
+    }
+
+    fn time_host_map(&self, problem: &Problem) -> Result<Option<f64>> {
+        let Some((host, map)) = self.host.as_ref().zip(peers::HashMap.prepare(problem)) else { return Ok(None) };
+        let mut trial = match Trial::new(&Case::new(host, *problem)?) {
+            Err(Error::OutOfMemory(_)) => return Ok(None),
+            trial => trial?,
+        };
+        let is_right = trial.check(Contender::Peer(&map)).is_ok_and(|fault| fault.is_none());
+        Ok(is_right
+            .then(|| trial.time(&[Contender::Peer(&map)], &self.effort))
+            .transpose()?
+            .map(|times| times[0].micros()))
     }
 
     /// The peers that serve a problem and get it right.

@@ -37,6 +37,8 @@ pub struct Gemm {
     pub types: (DType, DType),
     /// Whether TF32 is allowed.
     pub tf32: bool,
+    /// Whether the output's old value is added.
+    pub accumulates: bool,
     /// m, n and k.
     pub shape: [i32; 3],
     /// The number of products.
@@ -61,10 +63,20 @@ impl Gemm {
         (is_plain && k > 0 && product.batch[0] == 1 && !matrices[2].transposed).then_some(Self {
             types: (product.dtype, out.dtype),
             tf32: product.math == Math::Tf32,
+            accumulates: out.input == Input::Out,
             shape: [m.try_into().ok()?, n.try_into().ok()?, k.try_into().ok()?],
             batch: product.batch[1].try_into().ok()?,
             pointers: product.is_indirect(),
             matrices,
+        })
+    }
+
+    /// Alpha and beta in the type that sums are kept in, each at the start of a word.
+    pub fn scalars(&self, beta: f64) -> [u64; 2] {
+        [1.0, beta].map(|value| match self.types {
+            (DType::F64, _) => value.to_bits(),
+            (_, DType::I32) => value as u64,
+            _ => (value as f32).to_bits().into(),
         })
     }
 }

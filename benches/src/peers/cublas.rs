@@ -93,11 +93,6 @@ impl Cublas {
     #[rustfmt::skip]
     fn gemm(&self, gemm: &Gemm, stream: &Stream, at: &Addresses) -> Result<()> {
         let &Gemm { types, shape: [m, n, k], batch, matrices: [a, b, c], .. } = gemm;
-        let scalar = |value: f64| match types.0 {
-            DType::F64 => value.to_bits(),
-            DType::I8 if types.1 == DType::I32 => value as u64,
-            _ => (value as f32).to_bits().into(),
-        };
         let compute = match types {
             (DType::F64, _) => COMPUTE_64F,
             (_, DType::I32) => COMPUTE_32I,
@@ -105,7 +100,7 @@ impl Cublas {
             _ => COMPUTE_32F,
         };
         let algorithm = if types.0.is_half() { GEMM_DEFAULT_TENSOR_OP } else { GEMM_DEFAULT };
-        let scalars = [scalar(1.0), scalar(at.beta)];
+        let scalars = gemm.scalars(at.beta);
         let [alpha, beta] = scalars.each_ref().map(|scalar| ptr::from_ref(scalar).cast());
         let (input, output) = (type_code(types.0), type_code(types.1));
         let (op_a, op_b, Self { functions, handle, workspace }) = (a.transposed.into(), b.transposed.into(), self);

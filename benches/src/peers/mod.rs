@@ -1,12 +1,19 @@
 //! The libraries that polygemm is timed beside. None of them runs polygemm's kernels.
 
 mod blas;
+mod cpu_blas;
 #[cfg(feature = "cuda")]
 mod cublas;
+#[cfg(feature = "faer")]
+mod faer;
+mod hash_map;
+pub mod host;
+mod one_dnn;
 
 pub use blas::{Gemm, Matrix};
+pub(crate) use hash_map::HashMap;
 use polygemm::{
-    Stream,
+    Device, Stream,
     workload::{Peer, Problem},
 };
 
@@ -27,15 +34,37 @@ pub trait Library {
     fn prepare(&self, problem: &Problem) -> Option<Call<'_>>;
 }
 
-/// The peers that are installed for a stream's device.
+fn boxed(library: Option<impl Library + 'static>) -> Option<Box<dyn Library>> {
+    library.map(|library| Box::new(library) as _)
+}
+
+/// The peers that are installed for a stream's device. Those of the CPU get as many threads as polygemm has.
 pub fn installed(stream: &Stream) -> Vec<Box<dyn Library>> {
-    let mut peers: Vec<Box<dyn Library>> = Vec::new();
-    match stream.device().backend() {
+    let device = stream.device();
+    let peers = match device.backend() {
         #[cfg(feature = "cuda")]
-        "cuda" => peers.extend(cublas::Cublas::open(stream).map(|peer| Box::new(peer) as _)),
-        _ => {}
-    }
-    peers
+        "cuda" => vec![boxed(cublas::Cublas::open(stream))],
+        _ if device.has_host_memory() => {
+            set_threads(device);
+            vec![
+                #[cfg(feature = "faer")]
+                boxed(Some(faer::Faer)),
+                boxed(cpu_blas::Blas::open_blas()),
+                boxed(cpu_blas::Blas::mkl()),
+                boxed(one_dnn::OneDnn::open()),
+                boxed(Some(HashMap)),
+            ]
+        }
+        _ => Vec::new(),
+    };
+    peers.into_iter().flatten().collect()
+}
+
+/// Gives the CPU's peers as many threads as a CPU device has.
+pub(crate) fn set_threads(device: &Device) {
+    let threads = device.facts().get("threads").and_then(|threads| threads.parse().ok()).unwrap_or(0);
+    // The only failure is that this has been done before.
+    let _ = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
 }
 
 /// Opens a shared library for good: its threads may outlive any use of it.
@@ -45,7 +74,6 @@ pub fn load(file: impl AsRef<std::ffi::OsStr>) -> Option<&'static libloading::Li
 }
 
 /// Declares a struct of a library's functions, and its `find`.
-#[allow(unused_macros)]
 macro_rules! functions {
     (struct $table:ident { $($name:ident($($argument:ty),* $(,)?) -> $result:ty;)* }) => {
         #[allow(non_snake_case, clippy::type_complexity, reason = "the fields are the library's own functions")]
@@ -61,5 +89,4 @@ macro_rules! functions {
         }
     };
 }
-#[allow(unused_imports)]
 use functions;

@@ -25,10 +25,10 @@ pub(crate) struct Options {
     /// Also check and time every kernel whose name holds this text. May be repeated; "" means all.
     #[arg(long, value_name = "TEXT")]
     kernels: Vec<String>,
-    /// Milliseconds to time each kernel and peer on each row [default: 15 on a GPU, 150 on the CPU].
+    /// Milliseconds to time each kernel and peer on each row [default: 15 on a GPU, 100 on the CPU].
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=60_000))]
     millis: Option<u32>,
-    /// Time for a fifth as long, in fewer turns.
+    /// Time for a fifth as long, in fewer turns, and leave the CPU's hash map out of a GPU's lookups.
     #[arg(long)]
     quick: bool,
     /// Also write the results to this file, as JSON.
@@ -70,7 +70,7 @@ pub(crate) fn title(row: &Row) -> String {
 }
 
 fn effort(options: &Options, device: &Device) -> Effort {
-    let millis = f64::from(options.millis.unwrap_or(if device.has_host_memory() { 150 } else { 15 }));
+    let millis = f64::from(options.millis.unwrap_or(if device.has_host_memory() { 100 } else { 15 }));
     if options.quick { Effort::millis(millis / 5.0) } else { Effort { rounds: 5, ..Effort::millis(millis) } }
 }
 
@@ -79,6 +79,7 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
     let device = Device::from_env()?;
     let rows = files.map_or_else(|| options.selection.apply(polygemm_bench::tour(&device)?), Ok)?;
     let harness = Harness::new(&device.stream(), effort(options, &device));
+    let harness = if options.quick || !options.kernels.is_empty() { harness } else { harness.with_host_map() };
     let peers = harness.peers();
     say!("{device}; peers: {}", if peers.is_empty() { "none is installed".into() } else { peers.join(", ") });
 
