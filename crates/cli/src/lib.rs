@@ -1,6 +1,7 @@
 //! The `polygemm` command, as a library so that the Python package can offer it too.
 
 mod bench;
+mod conform;
 mod devices;
 mod output;
 
@@ -18,6 +19,8 @@ enum Command {
     Devices(devices::Options),
     /// Checks and times problems beside the fastest other libraries that are installed.
     Bench(bench::Options),
+    /// Checks every kernel of the device against the contract.
+    Conform(conform::Options),
 }
 
 /// How a command that could do its job ended. One that could not returns an error.
@@ -31,10 +34,10 @@ enum Outcome {
 ///
 /// `program` is the command line that starts this command again, for work that runs in a process of its own.
 pub fn run(program: &[OsString], arguments: impl IntoIterator<Item = OsString>) -> u8 {
-    let _ = program;
     let outcome = match Command::try_parse_from(["polygemm".into()].into_iter().chain(arguments)) {
         Ok(Command::Devices(options)) => devices::run(&options),
         Ok(Command::Bench(options)) => bench::run(&options),
+        Ok(Command::Conform(options)) => conform::run(options, program),
         Err(usage) => {
             // There is nowhere else to report that the terminal is gone.
             let _ = usage.print();
