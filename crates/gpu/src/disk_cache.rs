@@ -18,6 +18,11 @@ impl DiskCache {
         Self { folder: polygemm_core::environment::cache_dir().map(|root| root.join(name)) }
     }
 
+    /// The cache in a folder of the caller's choosing.
+    pub fn at(folder: PathBuf) -> Self {
+        Self { folder: Some(folder) }
+    }
+
     fn file_name(key: &[u8]) -> String {
         format!("{:032x}", XxHash3_128::oneshot(key))
     }
@@ -53,7 +58,7 @@ mod tests {
     #[test]
     fn a_damaged_entry_is_a_miss() {
         let folder = tempfile::tempdir().unwrap();
-        let cache = DiskCache { folder: Some(folder.path().into()) };
+        let cache = DiskCache::at(folder.path().into());
         assert_eq!(cache.get(b"key"), None);
         cache.put(b"key", b"contents");
         assert_eq!(cache.get(b"key").unwrap(), b"contents");

@@ -27,6 +27,8 @@ static LINKED: &[Table] = &[
     polygemm_core::abi::table::<polygemm_cuda::Backend>(),
     #[cfg(feature = "rocm")]
     polygemm_core::abi::table::<polygemm_rocm::Backend>(),
+    #[cfg(feature = "level-zero")]
+    polygemm_core::abi::table::<polygemm_level_zero::Backend>(),
 ];
 
 /// A back end, and the file that it came from unless it is linked in.
