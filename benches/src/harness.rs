@@ -29,6 +29,8 @@ pub struct Prepared {
     pub row: Row,
     case: Case,
     chosen: Plan,
+    /// The back end's first candidate.
+    default: String,
     candidates: Vec<(String, polygemm::Result<Plan>)>,
 }
 
@@ -71,16 +73,20 @@ impl Harness {
         for ((index, name), plan) in tasks.into_iter().zip(plans) {
             candidates[index].extend(name.map(|name| (name, plan)));
         }
-        let prepared = rows.iter().zip(cases).zip(candidates).map(|((row, case), candidates)| {
+        let prepared = rows.iter().zip(cases).zip(candidates).map(|((row, case), mut candidates)| {
             let chosen = case.plan().with_context(|| row.problem.to_string())?;
-            Ok(Prepared { row: row.clone(), case, chosen, candidates })
+            let default = case.candidates()?.swap_remove(0);
+            if chosen.kernel() != default && candidates.iter().all(|(name, _)| *name != default) {
+                candidates.extend(case.plan_kernel(&default).ok().map(|plan| (default.clone(), Ok(plan))));
+            }
+            Ok(Prepared { row: row.clone(), case, chosen, default, candidates })
         });
         prepared.collect()
     }
 
     /// Checks and times a row. The result is `None` if its operands do not fit on the device.
     pub fn measure(&self, prepared: &Prepared) -> Result<Option<Measurement>> {
-        let Prepared { row, case, chosen, .. } = prepared;
+        let Prepared { row, case, chosen, default, .. } = prepared;
         let trial = &mut match Trial::new(case) {
             Err(Error::OutOfMemory(_)) => return Ok(None),
             trial => trial?,
@@ -104,6 +110,8 @@ impl Harness {
             // A second check finds the kernels that leave their workspace dirty.
             result.candidates[index].fault = trial.check(Contender::Plan(plan))?;
         }
+        let untuned = result.candidates.iter().find(|it| it.kernel == *default && chosen.kernel() != default);
+        result.default_micros = untuned.and_then(|candidate| candidate.micros);
         result.fault = fault.or(trial.check(Contender::OneShot)?);
         result.verified = result.fault.is_none();
         result.peers.extend(self.time_host_map(&row.problem)?.map(|micros| ("cpu-map".to_owned(), micros)));

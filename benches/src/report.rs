@@ -20,6 +20,8 @@ pub struct Measurement {
     pub kernel: String,
     /// Its time.
     pub micros: f64,
+    /// The time of the back end's first candidate, if another was chosen.
+    pub default_micros: Option<f64>,
     /// Whether its result was right.
     pub verified: bool,
     /// What was wrong with it.
@@ -36,7 +38,7 @@ pub struct Measurement {
     pub peer_host_micros: BTreeMap<String, f64>,
     /// Floating-point operations, or keys.
     pub work: f64,
-    /// The other kernels that were asked for.
+    /// The kernels that were asked for by name, and the default if it was not chosen.
     pub candidates: Vec<Candidate>,
     /// Why a peer is missing.
     pub notes: Vec<String>,
@@ -192,6 +194,7 @@ pub fn summarise<'a>(ratios: impl IntoIterator<Item = (&'a str, &'a str, f64)>) 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { suite, rows, ratio, worst, best } = self;
-        write!(f, "{suite:18} {ratio:5.2}x  ({rows} rows, from {worst:.2}x to {best:.2}x)")
+        let noun = if *rows == 1 { "row" } else { "rows" };
+        write!(f, "{suite:18} {ratio:5.2}x  ({rows} {noun}, from {worst:.2}x to {best:.2}x)")
     }
 }

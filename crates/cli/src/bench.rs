@@ -69,6 +69,11 @@ pub(crate) fn title(row: &Row) -> String {
     Measurement::title(&row.suite, &label(&row.problem))
 }
 
+/// The width of a table's first column. A few very long titles do not push the others apart.
+pub(crate) fn title_width(rows: &[Row]) -> usize {
+    rows.iter().map(|row| title(row).chars().count()).max().unwrap_or(0).min(80)
+}
+
 fn effort(options: &Options, device: &Device) -> Effort {
     let millis = f64::from(options.millis.unwrap_or(if device.has_host_memory() { 100 } else { 15 }));
     if options.quick { Effort::millis(millis / 5.0) } else { Effort { rounds: 5, ..Effort::millis(millis) } }
@@ -86,7 +91,7 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
     let bar = progress(rows.len());
     bar.set_message("preparing kernels");
     let prepared = harness.prepare(&rows, &options.kernels)?;
-    let width = rows.iter().map(|row| title(row).chars().count()).max().unwrap_or(0).min(80);
+    let width = title_width(&rows);
     bar.suspend(|| {
         say!("{}", Measurement::heading(width));
     });
@@ -111,6 +116,13 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
     if !suites.is_empty() {
         say!("\nThe best peer's time over polygemm's, as geometric means:");
         suites.iter().for_each(|suite| say!("{suite}"));
+    }
+    if results.iter().any(|row| row.default_micros.is_some()) {
+        say!("\nThe default kernel's time over the tuned one's:");
+        let gain = |row: &Measurement| row.default_micros.map_or(1.0, |micros| micros / row.micros);
+        summarise(results.iter().map(|row| (row.suite.as_str(), row.op, gain(row))))
+            .iter()
+            .for_each(|suite| say!("{suite}"));
     }
     let passed = results.iter().filter(|row| row.passed()).count();
     say!("\n{passed} of {} rows gave the right result", results.len());

@@ -4,6 +4,7 @@ mod bench;
 mod conform;
 mod devices;
 mod output;
+mod tune;
 
 use std::ffi::OsString;
 
@@ -21,6 +22,8 @@ enum Command {
     Bench(bench::Options),
     /// Checks every kernel of the device against the contract.
     Conform(conform::Options),
+    /// Finds the fastest kernel for each problem, and saves the results for later runs.
+    Tune(tune::Options),
 }
 
 /// How a command that could do its job ended. One that could not returns an error.
@@ -38,6 +41,7 @@ pub fn run(program: &[OsString], arguments: impl IntoIterator<Item = OsString>) 
         Ok(Command::Devices(options)) => devices::run(&options),
         Ok(Command::Bench(options)) => bench::run(&options),
         Ok(Command::Conform(options)) => conform::run(options, program),
+        Ok(Command::Tune(options)) => tune::run(&options),
         Err(usage) => {
             // There is nowhere else to report that the terminal is gone.
             let _ = usage.print();

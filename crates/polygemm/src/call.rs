@@ -137,6 +137,6 @@ impl Visitor for List {
     }
 
     fn step<O: Op>(self, stream: &Stream, step: &Step<'_, O>) -> Result<Vec<String>> {
-        select::candidates(stream.device(), step.problem)
+        Ok(select::offers(stream.device(), step.problem)?.into_iter().map(|offer| offer.config).collect())
     }
 }

@@ -21,6 +21,7 @@ mod ops;
 mod plan;
 mod runtime;
 mod select;
+pub mod tune;
 mod view;
 pub mod workload;
 

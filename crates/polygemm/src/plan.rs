@@ -94,6 +94,8 @@ pub(crate) struct Prepared {
     structure_id: u64,
     name: String,
     reason: String,
+    /// Whether it stands in for a kernel that could not be tuned during a capture.
+    pub(crate) is_provisional: bool,
 }
 
 impl Prepared {
@@ -106,12 +108,27 @@ impl Prepared {
         // SAFETY: the problem and the structure are this op's, and were validated.
         unsafe { invoke!(link, prepare(op.0, problem, structure, text.as_ptr(), flags, &raw mut handle)) }?;
         let (problem, structure_id) = (Box::new(*step.problem), step.structure_id);
-        Ok(Self { link, handle, op, problem, structure_id, name: name.to_owned(), reason: String::new() })
+        Ok(Self {
+            link,
+            handle,
+            op,
+            problem,
+            structure_id,
+            name: name.to_owned(),
+            reason: String::new(),
+            is_provisional: false,
+        })
     }
 
     /// Records why the kernel was chosen.
     pub(crate) fn because(mut self, reason: String) -> Self {
         self.reason = reason;
+        self
+    }
+
+    /// Marks the kernel as one to replace once there is a chance to tune.
+    pub(crate) fn until_tuned(mut self) -> Self {
+        self.is_provisional = true;
         self
     }
 

@@ -4,7 +4,7 @@ use std::{any::TypeId, mem, ptr, sync::Arc};
 
 use foldhash::HashMap;
 use parking_lot::RwLock;
-use polygemm_core::{Error, Result, abi::Sink, environment, ops::Op};
+use polygemm_core::{Error, Offer, Result, abi::Sink, environment, ops::Op, rank};
 
 use crate::{Device, Stream, call::Step, plan::Prepared};
 
@@ -14,6 +14,8 @@ const GENERATION: usize = 4096;
 /// Prepared kernels of one op by the bytes of their problem, with the kernels that it held before it last filled up.
 #[derive(Default)]
 struct Generations {
+    /// The tuner's epoch when they were chosen. They serve in no other.
+    epoch: u64,
     young: HashMap<Box<[u8]>, Arc<Prepared>>,
     old: HashMap<Box<[u8]>, Arc<Prepared>>,
 }
@@ -27,71 +29,79 @@ impl PlanCache {
     fn get<O: Op>(
         &self,
         problem: &O,
+        epoch: u64,
         generation: impl Fn(&Generations) -> &HashMap<Box<[u8]>, Arc<Prepared>>,
     ) -> Option<Arc<Prepared>> {
         let ops = self.0.read();
-        let (_, generations) = ops.iter().find(|(op, _)| *op == TypeId::of::<O>())?;
+        let (_, generations) = ops.iter().find(|(op, kept)| *op == TypeId::of::<O>() && kept.epoch == epoch)?;
         generation(generations).get(bytemuck::bytes_of(problem)).cloned()
     }
 
     /// Returns the kernel that the cache holds afterwards, so that threads which race all use the same one.
-    fn insert<O: Op>(&self, problem: &O, prepared: Arc<Prepared>) -> Arc<Prepared> {
+    fn insert<O: Op>(&self, problem: &O, epoch: u64, prepared: Arc<Prepared>) -> Arc<Prepared> {
         // Declared before the lock, so that its kernels are released after it: that may wait for the device.
-        let _evicted;
+        let (_outdated, _evicted);
         let mut ops = self.0.write();
         let index = ops.iter().position(|(op, _)| *op == TypeId::of::<O>()).unwrap_or_else(|| {
             ops.push((TypeId::of::<O>(), Generations::default()));
             ops.len() - 1
         });
-        let Generations { young, old } = &mut ops[index].1;
-        if young.len() >= GENERATION {
+        if ops[index].1.epoch != epoch {
+            _outdated = mem::replace(&mut ops[index].1, Generations { epoch, ..Generations::default() });
+        }
+        let Generations { young, old, .. } = &mut ops[index].1;
+        if young.len() >= GENERATION || old.len() >= 2 * GENERATION {
             _evicted = mem::replace(old, mem::take(young));
         }
-        young.entry(bytemuck::bytes_of(problem).into()).or_insert(prepared).clone()
+        // A provisional kernel goes where only a miss looks, so that the warm path need not ask about it.
+        let generation = if prepared.is_provisional { old } else { young };
+        generation.entry(bytemuck::bytes_of(problem).into()).or_insert(prepared).clone()
     }
 }
 
 /// The kernel for a step.
 #[inline]
 pub(crate) fn kernel<O: Op>(stream: &Stream, step: &Step<'_, O>) -> Result<Arc<Prepared>> {
-    step.plans.get(step.problem, |generations| &generations.young).map_or_else(|| miss(stream, step), Ok)
+    let epoch = stream.device.0.tuner.epoch();
+    step.plans.get(step.problem, epoch, |generations| &generations.young).map_or_else(|| miss(stream, step, epoch), Ok)
 }
 
 #[cold]
-fn miss<O: Op>(stream: &Stream, step: &Step<'_, O>) -> Result<Arc<Prepared>> {
-    let prepared = match step.plans.get(step.problem, |generations| &generations.old) {
-        Some(prepared) => prepared,
-        None => {
-            let prepared = default_kernel(stream, step)?;
+fn miss<O: Op>(stream: &Stream, step: &Step<'_, O>, epoch: u64) -> Result<Arc<Prepared>> {
+    let prepared = match step.plans.get(step.problem, epoch, |generations| &generations.old) {
+        Some(prepared) if !prepared.is_provisional || stream.is_capturing()? => prepared,
+        _ => {
+            let prepared = stream.device.0.tuner.choose(stream, step)?;
             log::info!("{prepared}");
             Arc::new(prepared)
         }
     };
-    Ok(step.plans.insert(step.problem, prepared))
+    Ok(step.plans.insert(step.problem, epoch, prepared))
 }
 
-/// The names of the kernels that serve a problem, best guess first.
-pub(crate) fn candidates<O: Op>(device: &Device, problem: &O) -> Result<Vec<String>> {
+/// The names and ranks of the kernels that serve a problem, best guess first.
+pub(crate) fn offers<O: Op>(device: &Device, problem: &O) -> Result<Vec<Offer<String>>> {
     let link = &device.0.link;
     let list = link.table.candidates.ok_or_else(|| link.lacks("candidates"))?;
     // SAFETY: the problem is this op's, and the sink and the failure are live during the call.
     let names = Sink::collect(|sink, failure| unsafe {
         list(link.handle, problem.id().0, ptr::from_ref(problem).cast(), sink, failure)
     })?;
-    Ok(names.into_iter().map(|(name, _)| name).collect())
+    let rank = |detail: Option<String>| detail.and_then(|rank| rank.parse().ok()).unwrap_or(rank::ALTERNATIVE);
+    Ok(names.into_iter().map(|(config, detail)| Offer { rank: rank(detail), config }).collect())
 }
 
 /// The first candidate that can be prepared. Fallback stays on the device, and ends at a fault of the device.
-fn default_kernel<O: Op>(stream: &Stream, step: &Step<'_, O>) -> Result<Prepared> {
-    let names = candidates(stream.device(), step.problem)?;
+pub(crate) fn default_kernel<O: Op>(stream: &Stream, step: &Step<'_, O>) -> Result<Prepared> {
+    let offers = offers(stream.device(), step.problem)?;
     let (mut declined, mut failure) = (Vec::new(), None);
-    for name in &names {
+    for Offer { config: name, .. } in &offers {
         match Prepared::new(stream, step, name, false) {
             Ok(prepared) => {
                 if let Some((failed, error)) = failure {
                     warn_once(format!("{failed} cannot be used, so a slower kernel runs: {error}"));
                 }
-                let mut reason = format!("it is the back end's best guess of {} candidates", names.len());
+                let mut reason = format!("it is the back end's best guess of {} candidates", offers.len());
                 reason.extend(declined.iter().map(|declined| format!("; {declined}")));
                 return Ok(prepared.because(reason));
             }

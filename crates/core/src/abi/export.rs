@@ -153,7 +153,7 @@ fallible! {
         let mut offers: Vec<_> = registry.of(op).flat_map(|family| family.offers(backend, problem)).collect();
         offers.sort_by_key(|offer| Reverse(offer.rank));
         for offer in offers {
-            emit(sink, &offer.config, None);
+            emit(sink, &offer.config, Some(&offer.rank.to_string()));
         }
     }
     fn prepare(

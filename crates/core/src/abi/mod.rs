@@ -163,7 +163,8 @@ pub struct Table {
     /// Emits the name of every kernel family for an op: each candidate's name up to its colon.
     pub families:
         Option<unsafe extern "C" fn(device: Handle, op: u32, sink: *const Sink, failure: *mut Failure) -> u32>,
-    /// Emits the names of the kernels that serve a problem, best guess first; none for an unknown op.
+    /// Emits the names of the kernels that serve a problem, best guess first; none for an unknown op. The detail, if
+    /// there is one, is the kernel's [`rank`](crate::rank) in decimal.
     pub candidates: Option<
         unsafe extern "C" fn(
             device: Handle,

@@ -79,8 +79,11 @@ impl Validated<'_> {
             merge_batch_axes(&mut self.product, true);
             fold_batch_into_rows(&mut self.product);
         }
-        let Product { m, n, out, .. } = &self.product;
-        if *m > 1 && (*n == 1 || out.layout.row.unsigned_abs() < out.layout.col.unsigned_abs()) {
+        let is_column_major = |Product { m, n, out, .. }: &Product| {
+            *m > 1 && (*n == 1 || out.layout.row.unsigned_abs() < out.layout.col.unsigned_abs())
+        };
+        // Folding a batch into a single row can make the output column-major again.
+        while is_column_major(&self.product) {
             (self.product, self.args) = (self.product.transposed(), self.args.transposed());
             fold_batch_into_rows(&mut self.product);
         }

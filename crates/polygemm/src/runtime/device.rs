@@ -18,7 +18,11 @@ use super::{
     link::{Checked, Link},
     stream::{Queue, Stream},
 };
-use crate::{cache::Alarms, select::PlanCache};
+use crate::{
+    cache::Alarms,
+    select::PlanCache,
+    tune::{Settings, Tuner},
+};
 
 /// An open CPU or GPU. Clones are cheap and name the same device.
 #[derive(Clone)]
@@ -26,6 +30,7 @@ pub struct Device(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     pub(crate) plans: PlanCache,
+    pub(crate) tuner: Tuner,
     pub(crate) alarms: Alarms,
     pub(crate) default_queue: Arc<Queue>,
     facts: OnceLock<BTreeMap<String, String>>,
@@ -43,6 +48,8 @@ impl Device {
     /// `:N` picks a device, and a comma list is an order of preference. Letter case and spaces do not matter. Opening
     /// a device that is still open gives the same device.
     pub fn open(choice: &str) -> Result<Self> {
+        // A bad setting is no fault of a back end's, and must not read as one.
+        Settings::from_env()?;
         choice::open(choice)
     }
 
@@ -93,6 +100,7 @@ impl Device {
         let default_queue = Queue::create(&link)?;
         Ok(Self(Arc::new(Shared {
             plans: PlanCache::default(),
+            tuner: Tuner::from_env()?,
             alarms: Alarms::default(),
             default_queue,
             facts: OnceLock::new(),

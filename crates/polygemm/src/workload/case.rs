@@ -12,7 +12,9 @@ use super::{
     operand::{MAX_SPAN, Placement},
 };
 use crate::{
-    BatchedGemm, BsrAddmm, BsrPattern, CacheLookup, Call, MatList, MatListMut, MatRef, Plan, Product, Stream, workload,
+    BatchedGemm, BsrAddmm, BsrPattern, CacheLookup, Call, Device, MatList, MatListMut, MatRef, Plan, Product, Stream,
+    call::{Lower, Visitor},
+    workload,
 };
 
 /// An operand's place among a call's. A lookup's keys are A, and its tags are B.
@@ -36,6 +38,23 @@ pub struct Case {
     pub(super) problem: Problem,
     pub(super) pattern: Option<BsrPattern>,
     pub(super) placements: [Option<Placement>; 6],
+}
+
+/// A call of any op that a workload holds.
+pub(super) enum AnyCall<'a> {
+    Dense(&'a BatchedGemm<'a>),
+    Sparse(&'a BsrAddmm<'a>),
+    Lookup(&'a CacheLookup<'a>),
+}
+
+impl Lower for AnyCall<'_> {
+    fn lower<V: Visitor>(&self, stream: &Stream, visitor: V) -> Result<V::Output> {
+        match self {
+            Self::Dense(call) => call.lower(stream, visitor),
+            Self::Sparse(call) => call.lower(stream, visitor),
+            Self::Lookup(call) => call.lower(stream, visitor),
+        }
+    }
 }
 
 impl Case {
@@ -98,6 +117,16 @@ impl Case {
         self.inspect(|call| call.plan_kernel(&self.stream, kernel))
     }
 
+    /// The device.
+    pub fn device(&self) -> &Device {
+        self.stream.device()
+    }
+
+    /// Shows the call's step to a visitor that does not run it.
+    pub(crate) fn visit<V: Visitor>(&self, visitor: V) -> Result<V::Output> {
+        self.inspect(|call| call.lower(&self.stream, visitor))
+    }
+
     /// A, B or the output, which every problem has.
     pub(super) fn placement(&self, operand: usize) -> &Placement {
         self.placements[operand].as_ref().expect("every problem has A, B and an output")
@@ -109,13 +138,13 @@ impl Case {
     }
 
     /// Lends a call whose addresses are aligned and apart as real ones would be.
-    fn inspect<R>(&self, ask: impl FnOnce(&dyn Call) -> Result<R>) -> Result<R> {
+    fn inspect<R>(&self, ask: impl FnOnce(&AnyCall<'_>) -> Result<R>) -> Result<R> {
         let pointers = std::array::from_fn(|operand| {
             let start = ptr::without_provenance_mut(2 * MAX_SPAN * (operand + 1));
             self.placements[operand].filter(|it| it.indirect.is_none()).map_or(start, |it| it.address(start, 0))
         });
-        // SAFETY: a call cannot be run through a shared reference, and nothing else reaches its operands.
-        unsafe { self.with_call(&pointers, |call| ask(call)) }
+        // SAFETY: the call is only asked about, and nothing but running it reaches its operands.
+        unsafe { self.with_call(&pointers, |call| ask(&call)) }
     }
 
     /// # Safety
@@ -124,7 +153,7 @@ impl Case {
     pub(super) unsafe fn with_call<R>(
         &self,
         pointers: &Pointers,
-        then: impl FnOnce(&mut dyn Call) -> Result<R>,
+        then: impl FnOnce(AnyCall<'_>) -> Result<R>,
     ) -> Result<R> {
         let device = self.stream.device();
         // SAFETY: the contract is the caller's.
@@ -135,20 +164,24 @@ impl Case {
                 Problem::Dense(product) | Problem::Sparse(product, _) => product,
                 Problem::Lookup(_) => {
                     let lookup = CacheLookup::new(source(A)?, source(B)?, out()?);
-                    return then(&mut lookup.invalid_index(workload::Lookup::INVALID_INDEX));
+                    return then(AnyCall::Lookup(&lookup.invalid_index(workload::Lookup::INVALID_INDEX)));
                 }
             };
             let optional = |operand: usize| self.placements[operand].map(|_| source(operand)).transpose();
             let parts = [optional(INPUT)?, optional(LEFT)?, optional(RIGHT)?];
             if let Some(pattern) = &self.pattern {
-                then(&mut self.finish(BsrAddmm::from_parts(pattern, source(A)?, source(B)?, out()?), product, parts))
+                then(AnyCall::Sparse(&self.finish(
+                    BsrAddmm::from_parts(pattern, source(A)?, source(B)?, out()?),
+                    product,
+                    parts,
+                )))
             } else if product.is_indirect() {
                 let list = |operand: usize| self.placement(operand).list(pointers[operand]);
                 let (a, b) = (MatList::from_raw(device, &list(A))?, MatList::from_raw(device, &list(B))?);
                 let mut out = MatListMut::from_raw(device, &list(OUT))?;
-                then(&mut self.finish(BatchedGemm::lists(&a, &b, &mut out), product, parts))
+                then(AnyCall::Dense(&self.finish(BatchedGemm::lists(&a, &b, &mut out), product, parts)))
             } else {
-                then(&mut self.finish(BatchedGemm::strided(source(A)?, source(B)?, out()?), product, parts))
+                then(AnyCall::Dense(&self.finish(BatchedGemm::strided(source(A)?, source(B)?, out()?), product, parts)))
             }
         }
     }

@@ -12,7 +12,7 @@ use super::{
 
 /// Every column, in the order that files are written.
 #[rustfmt::skip]
-pub(super) const ALL: &[&str] = &[
+pub(crate) const ALL: &[&str] = &[
     "suite", "batch", "m", "n", "k", "layout", "in", "out", "block", "sparsity", "dense_layout", "dtype",
     "sets", "queries", "fill", "hit_rate", "invalid_rate", "distribution", "ways", "key_type",
     "outer_batch", "form", "input", "left_alpha", "right_alpha", "activation", "math", "longest_row", "repeats",

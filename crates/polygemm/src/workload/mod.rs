@@ -26,6 +26,7 @@ mod trial;
 use std::{fmt, fs::File, io::Read, path::Path};
 
 pub use case::Case;
+pub(crate) use columns::ALL as COLUMNS;
 pub use parallel::on_all_cores;
 use polygemm_core::{
     DType, Error, Result,
@@ -146,7 +147,7 @@ fn rows(bytes: &[u8]) -> Result<Vec<Row>, String> {
     if bytes.len() > MAX_FILE_BYTES {
         return Err(format!("it is larger than the limit of {} MiB", MAX_FILE_BYTES >> 20));
     }
-    table::read(&encoding_rs::UTF_8.decode(bytes).0)
+    table::read(&encoding_rs::UTF_8.decode(bytes).0.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// A file's bytes, up to one more than `limit`.

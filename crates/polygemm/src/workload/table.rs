@@ -19,8 +19,8 @@ fn records(text: &str, separator: u8) -> impl Iterator<Item = (u64, csv::StringR
     records.filter(|record| record.iter().any(|cell| !cell.is_empty())).map(|record| {
         // A position is that of the blank lines before the record.
         let start = record.position().cloned().unwrap_or_else(csv::Position::new);
-        let blank = text.as_bytes()[start.byte() as usize..].iter().take_while(|byte| b"\r\n".contains(byte));
-        (start.line() + blank.filter(|&&byte| byte == b'\n').count() as u64, record)
+        let blank = text.as_bytes()[start.byte() as usize..].iter().take_while(|&&byte| byte == b'\n');
+        (start.line() + blank.count() as u64, record)
     })
 }
 

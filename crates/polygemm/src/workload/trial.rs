@@ -12,7 +12,7 @@ use super::{
     oracle::{self, Sample},
     timing,
 };
-use crate::{Buffer, Plan, Stream};
+use crate::{Buffer, Call, Plan, Stream};
 
 /// The copies of the operands together are this many times a GPU's last-level cache.
 const CACHES: usize = 4;
@@ -40,9 +40,9 @@ pub type Peer<'a> = dyn Fn(&Stream, &Addresses) -> Result<()> + 'a;
 /// What is checked or timed.
 #[derive(Clone, Copy)]
 pub enum Contender<'a> {
-    /// [`Call::run`](crate::Call::run).
+    /// [`Call::run`].
     OneShot,
-    /// [`Call::run_plan`](crate::Call::run_plan).
+    /// [`Call::run_plan`].
     Plan(&'a Plan),
     /// Another library.
     Peer(&'a Peer<'a>),
@@ -226,8 +226,8 @@ impl Trial {
         // SAFETY: the operands fit the placements. They are this trial's alone, and are freed in its stream's order.
         unsafe {
             match contender {
-                Contender::OneShot => self.case.with_call(pointers, |call| call.run(stream)),
-                Contender::Plan(plan) => self.case.with_call(pointers, |call| call.run_plan(plan, stream)),
+                Contender::OneShot => self.case.with_call(pointers, |mut call| call.run(stream)),
+                Contender::Plan(plan) => self.case.with_call(pointers, |mut call| call.run_plan(plan, stream)),
                 Contender::Peer(peer) => {
                     let dense = |dense: &Buffer<u8>| dense.as_ptr().add(dense.len() / self.pointers.len() * copy);
                     let (a, beta) = (self.dense.as_ref().map_or(pointers[A], dense), self.case.beta());

@@ -1,0 +1,70 @@
+//! Workload files, as people save them.
+
+use polygemm::workload::{self, MAX_FILE_BYTES, MAX_ROWS, Problem};
+
+const CLEAN: &str =
+    "suite,m,k,n,block,sparsity,dense_layout,dtype\nvit,3072,768,50432,32,0.8,t,bf16\nvit,64,64,1,16,0.5,n,f32\n";
+
+fn refusal(text: &str) -> String {
+    workload::parse(text.as_bytes()).unwrap_err().to_string()
+}
+
+#[test]
+fn a_file_reads_as_its_columns_say() {
+    let rows = workload::parse(CLEAN.as_bytes()).unwrap();
+    let Problem::Sparse(product, blocks) = rows[0].problem else { panic!("{rows:?}") };
+    assert_eq!((rows.len(), rows[0].suite.as_str()), (2, "vit"));
+    assert_eq!([product.m, product.n, product.k], [3072, 50432, 768]);
+    assert_eq!((product.b.row, product.b.col, blocks.shape, blocks.count), (1, 768, [32, 32], 461));
+}
+
+#[test]
+fn spreadsheets_forms_give_the_same_rows() {
+    let utf16: Vec<_> =
+        format!("\u{feff}{}", CLEAN.replace(',', "\t")).encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let forms = [
+        CLEAN.replace(',', ";").replace('.', ",").replace("50432", "50.432"),
+        CLEAN.to_uppercase().replace("VIT", "vit").replace("DENSE_", "Dense "),
+        format!("\u{feff}{}", CLEAN.replace('\n', "\r\n,,,\r\n\r\n")),
+        format!("sep=,\nMy shapes, v2\n\n{CLEAN}# done\n"),
+        CLEAN.replace("0.8", "80%").replace("3072", "\"3,072\"").replace("768", " 768.00 "),
+        CLEAN.replace('\n', ",,\r"),
+        CLEAN.replace("bf16\n", "bf16\nsuite,m,k,n,block,sparsity,dense_layout,dtype\n"),
+        "dtype,n,m,k,note,suite,dense_layout,sparsity,block\nbf16,50432,3072,768,x,vit,t,.8,32\nf32,1,64,64,,vit,n,5e-1,16x16".into(),
+    ];
+    let clean = workload::parse(CLEAN.as_bytes()).unwrap();
+    for form in forms.iter().map(String::as_bytes).chain([&utf16[..]]) {
+        assert_eq!(workload::parse(form).as_ref(), Ok(&clean), "{}", String::from_utf8_lossy(form));
+    }
+}
+
+#[test]
+fn an_error_names_the_line_and_the_cause() {
+    let cases = [
+        (CLEAN.replace("f32", "fp33"), "line 3: `dtype` is \"fp33\""),
+        (CLEAN.replace("\nvit,64,64", "\r\n\r\n\r\nvit,64,"), "line 5: `k` is missing"),
+        (CLEAN.replace("\nvit,64,64", "\nvit,64,").replace('\n', "\r"), "line 3: `k` is missing"),
+        (CLEAN.replace("0.8", "80"), "line 2: `sparsity` is \"80\""),
+        (CLEAN.replace("0.8", "0,8"), "line 2: it has 9 cells"),
+        (CLEAN.replace("50432", "8.000"), "line 2: `n` is \"8.000\""),
+        (CLEAN.replace("50432", "-4"), "line 2: `n` is \"-4\""),
+        (CLEAN.replace(",32,", ",50,"), "divides m = 3072"),
+        (CLEAN.replace("50432", "999999999999"), "line 2: an operand has more than the limit"),
+        (CLEAN.replace("suite", "M"), "line 1: there are two columns named `m`"),
+        ("m,n,k,layout,in,ways\n1,1,1,nn,f32,4".into(), "line 2: `ways` means nothing in this gemm row"),
+        ("m,n,k,layout,in,out\n1,1,1,nn,f32,f16".into(), "line 2: `out` is \"f16\", not one of f32"),
+        ("m,n,k\n".into(), "no rows"),
+        (String::new(), "no header"),
+    ];
+    for (text, cause) in cases {
+        assert!(refusal(&text).contains(cause), "{text}: {}", refusal(&text));
+    }
+}
+
+#[test]
+fn the_limits_hold() {
+    assert!(refusal(&" ".repeat(MAX_FILE_BYTES + 1)).contains("limit of 16 MiB"));
+    let rows = |count| format!("m,n,k,layout,in\n{}", "1,1,1,nn,f32\n".repeat(count));
+    assert_eq!(workload::parse(rows(MAX_ROWS).as_bytes()).unwrap().len(), MAX_ROWS);
+    assert!(refusal(&rows(MAX_ROWS + 1)).contains("limit of 100000 rows"));
+}
