@@ -4,11 +4,13 @@
 
 mod chart;
 mod harness;
+mod overhead;
 pub mod peers;
 mod report;
 
 pub use chart::chart;
 pub use harness::{Harness, Prepared};
+pub use overhead::{Overhead, overhead};
 use polygemm::{Device, workload::Row};
 pub use report::{Candidate, Measurement, Summary, label, summarise};
 

@@ -7,7 +7,7 @@ use polygemm::{
     workload::{Addresses, Problem},
 };
 
-use super::{Call, Gemm, Library};
+use super::{Call, Gemm, Library, cuda_driver::Driver};
 
 /// What PyTorch gives cuBLAS on Hopper.
 const WORKSPACE_BYTES: usize = 32 << 20;
@@ -55,13 +55,6 @@ super::functions! {
     }
 }
 
-super::functions! {
-    struct Driver {
-        cuDriverGetVersion(*mut i32) -> i32;
-        cuCtxSetCurrent(Mut) -> i32;
-    }
-}
-
 pub(super) struct Cublas {
     functions: Functions,
     handle: Mut,
@@ -75,18 +68,12 @@ fn check(status: i32) -> Result<()> {
 impl Cublas {
     /// Opens the library, and makes the device's context this thread's.
     pub(super) fn open(stream: &Stream) -> Option<Self> {
-        let driver = Driver::find(super::load(if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" })?)?;
-        let (mut version, mut handle) = (0, ptr::null_mut());
-        // SAFETY: the pointers are to room for the answers, and the context lives as long as the workspace.
-        unsafe {
-            check((driver.cuDriverGetVersion)(&raw mut version)).ok()?;
-            let majors: Vec<_> = (12..=version as u32 / 1000).rev().collect();
-            let functions = Functions::find(polygemm_cuda::open_library("cublas", "cublas", &majors)?)?;
-            let workspace = stream.zeros(WORKSPACE_BYTES).ok()?;
-            check((driver.cuCtxSetCurrent)(stream.device().native_context().0)).ok()?;
-            check((functions.cublasCreate_v2)(&raw mut handle)).ok()?;
-            Some(Self { functions, handle, workspace })
-        }
+        let majors: Vec<_> = (12..=Driver::open(stream).ok()?.major_version()).rev().collect();
+        let functions = Functions::find(polygemm_cuda::open_library("cublas", "cublas", &majors)?)?;
+        let (workspace, mut handle) = (stream.zeros(WORKSPACE_BYTES).ok()?, ptr::null_mut());
+        // SAFETY: the pointer is to room for the answer, and the context lives as long as the workspace.
+        check(unsafe { (functions.cublasCreate_v2)(&raw mut handle) }).ok()?;
+        Some(Self { functions, handle, workspace })
     }
 
     /// cuBLAS is column-major, so this asks for the transposed product.

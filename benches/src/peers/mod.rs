@@ -4,11 +4,15 @@ mod blas;
 mod cpu_blas;
 #[cfg(feature = "cuda")]
 mod cublas;
+#[cfg(feature = "cuda")]
+pub(crate) mod cuda_driver;
 #[cfg(feature = "faer")]
 mod faer;
 mod hash_map;
 pub mod host;
 mod one_dnn;
+#[cfg(feature = "rocm")]
+mod rocblas;
 
 pub use blas::{Gemm, Matrix};
 pub(crate) use hash_map::HashMap;
@@ -44,6 +48,8 @@ pub fn installed(stream: &Stream) -> Vec<Box<dyn Library>> {
     let peers = match device.backend() {
         #[cfg(feature = "cuda")]
         "cuda" => vec![boxed(cublas::Cublas::open(stream))],
+        #[cfg(feature = "rocm")]
+        "rocm" => vec![boxed(rocblas::Rocblas::open(stream))],
         _ if device.has_host_memory() => {
             set_threads(device);
             vec![

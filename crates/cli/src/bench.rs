@@ -31,6 +31,9 @@ pub(crate) struct Options {
     /// Time for a fifth as long, in fewer turns, and leave the CPU's hash map out of a GPU's lookups.
     #[arg(long)]
     quick: bool,
+    /// Instead, time what a warm call of a tiny problem costs the host.
+    #[arg(long, conflicts_with_all = ["workloads", "suite", "kernels", "svg"])]
+    overhead: bool,
     /// Also write the results to this file, as JSON.
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -79,7 +82,18 @@ fn effort(options: &Options, device: &Device) -> Effort {
     if options.quick { Effort::millis(millis / 5.0) } else { Effort { rounds: 5, ..Effort::millis(millis) } }
 }
 
+fn overhead(options: &Options) -> Result<Outcome> {
+    let device = Device::from_env()?;
+    let overhead = polygemm_bench::overhead(&device.stream())?;
+    say!("{device}: the host's time for 4x4x4 f32 products on {}", overhead.kernel);
+    overhead.nanos.iter().for_each(|(way, nanos)| say!("{way:20} {nanos:7.0} ns"));
+    options.json.iter().try_for_each(|path| write_json(path, &overhead)).map(|()| Outcome::Passed)
+}
+
 pub(crate) fn run(options: &Options) -> Result<Outcome> {
+    if options.overhead {
+        return overhead(options);
+    }
     let files = (!options.workloads.is_empty()).then(|| options.selection.read(&options.workloads)).transpose()?;
     let device = Device::from_env()?;
     let rows = files.map_or_else(|| options.selection.apply(polygemm_bench::tour(&device)?), Ok)?;
