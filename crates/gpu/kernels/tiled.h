@@ -68,7 +68,8 @@ KERNEL(tiled, TiledParams) {
       stage(a_tile, TILE_M, a, q->a.row, p.block_m - top, a_term, terms - done);
       stage(b_tile, TILE_N, b, q->b.col, q->n - left, b_term, terms - done);
       sync_block();
-      UNROLL for (int term = 0; term < TILE_K; term++) {
+      // Unrolled fully, the loads move so far ahead that Arc A-series runs out of registers.
+      _Pragma("unroll 8") for (int term = 0; term < TILE_K; term++) {
         UNROLL for (int i = 0; i < SIDE; i++) {
           UNROLL for (int j = 0; j < SIDE; j++) {
             sums[i][j] = add_product(a_tile[term * (TILE_M + 1) + row + i * (TILE_M / SIDE)],
