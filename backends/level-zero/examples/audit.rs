@@ -64,6 +64,8 @@ fn inner_loop(assembly: &str) -> Option<Vec<&str>> {
 fn audit(device: &str, program: &Program) -> Result<String> {
     let [facts, assembly] = build(device, program)?;
     ensure!(!facts.contains("spill_size"), "it spills");
+    // Without this the driver takes the kernel to use no memory, and ignores the request to keep allocations resident.
+    ensure!(facts.contains("indirect_stateless_count"), "the compiler did not notice the addresses in its parameter");
     let Some(lanes) = setting(program, "SUB_GROUP") else { return Ok("no spills".into()) };
     ensure!(!facts.contains("private_size"), "it keeps an array in memory");
 

@@ -1,7 +1,6 @@
 // The names that portable kernel source needs, in OpenCL C 3.0. It comes before every kernel.
 
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
-#pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable
 
 typedef char i8;
 typedef uchar u8;
@@ -24,6 +23,8 @@ typedef ulong u64;
 #define LOCAL local
 #define SHARED local
 #define UNROLL _Pragma("unroll")
+// Declares a builtin that this compiler does not know, and the translator or the driver does.
+#define OVERLOADED __attribute__((overloadable))
 
 DEVICE u32 thread_index() { return get_local_id(0); }
 DEVICE u32 block_index() { return get_group_id(0); }
@@ -44,29 +45,26 @@ DEVICE u16 f32_to_bf16(float value) {
 DEVICE u64 mul_hi_u64(u64 a, u64 b) { return mul_hi(a, b); }
 DEVICE u32 trailing_zeros(u32 word) { return ctz(word); }
 
-// The atomics of OpenCL 1 are relaxed too, but are translated with the scope of one work-group.
-#define ACROSS_DEVICE memory_order_relaxed, memory_scope_device
+// SPIR-V's own atomics, because those of OpenCL 1 are translated with the scope of one work-group, and those of
+// OpenCL 2 lose the address space.
+#define DEVICE_SCOPE 1
+#define RELAXED 0
+u64 OVERLOADED __spirv_AtomicIAdd(global u64 *address, int scope, int order, u64 value);
+u32 OVERLOADED __spirv_AtomicIAdd(global u32 *address, int scope, int order, u32 value);
+u32 OVERLOADED __spirv_AtomicUMax(global u32 *address, int scope, int order, u32 value);
+u32 OVERLOADED __spirv_AtomicExchange(global u32 *address, int scope, int order, u32 value);
+u32 OVERLOADED __spirv_AtomicCompareExchange(global u32 *to, int scope, int equal, int unequal, u32 value, u32 old);
 
-DEVICE u64 atomic_add_u64(global u64 *address, u64 value) {
-  return atomic_fetch_add_explicit((global atomic_ulong *)address, value, ACROSS_DEVICE);
-}
-
-DEVICE u32 atomic_add_u32(global u32 *address, u32 value) {
-  return atomic_fetch_add_explicit((global atomic_uint *)address, value, ACROSS_DEVICE);
-}
-
-DEVICE u32 atomic_max_u32(global u32 *address, u32 value) {
-  return atomic_fetch_max_explicit((global atomic_uint *)address, value, ACROSS_DEVICE);
-}
+DEVICE u64 atomic_add_u64(global u64 *to, u64 value) { return __spirv_AtomicIAdd(to, DEVICE_SCOPE, RELAXED, value); }
+DEVICE u32 atomic_add_u32(global u32 *to, u32 value) { return __spirv_AtomicIAdd(to, DEVICE_SCOPE, RELAXED, value); }
+DEVICE u32 atomic_max_u32(global u32 *to, u32 value) { return __spirv_AtomicUMax(to, DEVICE_SCOPE, RELAXED, value); }
 
 DEVICE u32 atomic_exchange_u32(global u32 *address, u32 value) {
-  return atomic_exchange_explicit((global atomic_uint *)address, value, ACROSS_DEVICE);
+  return __spirv_AtomicExchange(address, DEVICE_SCOPE, RELAXED, value);
 }
 
 DEVICE u32 atomic_cas_u32(global u32 *address, u32 expected, u32 value) {
-  atomic_compare_exchange_strong_explicit((global atomic_uint *)address, &expected, value, memory_order_relaxed,
-                                          ACROSS_DEVICE);
-  return expected;
+  return __spirv_AtomicCompareExchange(address, DEVICE_SCOPE, RELAXED, RELAXED, value, expected);
 }
 
 DEVICE u32 local_add_u32(local u32 *address, u32 value) { return atomic_add(address, value); }

@@ -5,7 +5,7 @@
 // The launch has a work-group for each tile, because a loop over tiles would cost registers. Every side is below 2^30.
 
 // Choices that are fixed when the driver builds the module, so that one binary serves them all. `spirv.rs` has the ids.
-int __attribute__((overloadable)) __spirv_SpecConstant(int id, int otherwise);
+int OVERLOADED __spirv_SpecConstant(int id, int otherwise);
 #define OPERAND_TYPE __spirv_SpecConstant(0, 0)
 #define SPARSE_A __spirv_SpecConstant(1, 0)
 #define A_K_MAJOR __spirv_SpecConstant(2, 0)  // Whether the terms of a row of A are neighbours in memory.
@@ -30,8 +30,8 @@ typedef int8 FragmentA;
 #endif
 typedef int8 FragmentB;
 
-float8 __attribute__((overloadable)) intel_sub_group_f16_f16_matrix_mad_k16(FragmentA a, FragmentB b, float8 sums);
-float8 __attribute__((overloadable)) intel_sub_group_bf16_bf16_matrix_mad_k16(FragmentA a, FragmentB b, float8 sums);
+float8 OVERLOADED intel_sub_group_f16_f16_matrix_mad_k16(FragmentA a, FragmentB b, float8 sums);
+float8 OVERLOADED intel_sub_group_bf16_bf16_matrix_mad_k16(FragmentA a, FragmentB b, float8 sums);
 
 typedef float8 Sums[FRAGMENTS_M][FRAGMENTS_N];
 
@@ -84,7 +84,10 @@ typedef struct {
 } Chunk;
 
 DEVICE int chunks_in_block(const TiledParams *p, int length) { return ((int)p->block_k + length - 1) / length; }
-DEVICE int chunk_count(const TiledParams *p, const Tile *tile, int length) { return tile->blocks * chunks_in_block(p, length); }
+
+DEVICE int chunk_count(const TiledParams *p, const Tile *tile, int length) {
+  return tile->blocks * chunks_in_block(p, length);
+}
 
 // A tile's chunk number `index`, when its blocks are cut into chunks of `length` terms.
 DEVICE Chunk chunk_at(const TiledParams *p, const Tile *tile, int length, int index) {

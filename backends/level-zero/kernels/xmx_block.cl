@@ -14,13 +14,13 @@
 #define PREFETCH intel_sub_group_2d_block_prefetch_16b_8r16x2c
 
 // Two blocks of 16 columns, one after the other. A lane gets a column of each.
-void __attribute__((overloadable)) READ_ROWS(global void *, int, int, int, int2, private ushort *);
+void OVERLOADED READ_ROWS(global void *, int, int, int, int2, private ushort *);
 // The same of 32 rows, with each two rows in one word.
-void __attribute__((overloadable)) READ_PAIRED(global void *, int, int, int, int2, private uint *);
+void OVERLOADED READ_PAIRED(global void *, int, int, int, int2, private uint *);
 // 16 rows of 8 words. A lane gets a row.
-void __attribute__((overloadable)) READ_TRANSPOSED(global void *, int, int, int, int2, private uint *);
+void OVERLOADED READ_TRANSPOSED(global void *, int, int, int, int2, private uint *);
 // 8 rows of 32 columns.
-void __attribute__((overloadable)) PREFETCH(global void *, int, int, int, int2);
+void OVERLOADED PREFETCH(global void *, int, int, int, int2);
 
 // A matrix as it lies in memory. The width and the pitch are in bytes.
 typedef struct {

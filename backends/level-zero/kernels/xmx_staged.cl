@@ -12,8 +12,8 @@
 // is two runs of 8 elements in memory.
 #define ROUNDS(lines) (((lines) * CHUNKS + THREADS - 1) / THREADS)
 
-uint8 __attribute__((overloadable)) intel_sub_group_block_read8(const local uint *);
-ushort8 __attribute__((overloadable)) intel_sub_group_block_read_us8(const local ushort *);
+uint8 OVERLOADED intel_sub_group_block_read8(const local uint *);
+ushort8 OVERLOADED intel_sub_group_block_read_us8(const local ushort *);
 
 typedef struct {
   bool is_a, k_major;
@@ -49,7 +49,8 @@ DEVICE i64 run_gap(Operand operand) { return offset(operand, 0, operand.k_major 
 // A stage holds one fragment after another. Those of A are in order of line, and those of B in order of word.
 DEVICE int word_index(Operand operand, int stage, int chunk, u32 line, int word) {
   const u32 together = operand.is_a ? 1 : SUB_GROUP;
-  return ((stage * CHUNKS + chunk) * operand.lines + line / together * together) * 8 + word * together + line % together;
+  const u32 lines_before = (stage * CHUNKS + chunk) * operand.lines + line / together * together;
+  return lines_before * 8 + word * together + line % together;
 }
 
 DEVICE void store_patch(Operand operand, int stage, Patch patch, uint4 first, uint4 second) {
@@ -75,9 +76,10 @@ DEVICE void load_whole(const TiledParams *p, const Tile *tile, Operand operand, 
     const int line = min(operand.first + patch.line, operand.end - (operand.k_major ? 1 : 8));
     // The chunks of a dense step are adjacent, which leaves one addition for each thread inside the loop.
     const Chunk chunk = chunk_at(p, tile, CHUNK, step * CHUNKS + (SPARSE_A ? patch.chunk : 0));
-    const u64 address =
-        chunk_address(operand, tile, chunk) + offset(operand, line, (SPARSE_A ? 0 : patch.chunk * CHUNK) + 2 * patch.word);
-    UNROLL for (int r = 0; r < 2; r++) runs[round][r] = vload4(0, (global const uint *)(address + r * run_gap(operand)));
+    const int term = (SPARSE_A ? 0 : patch.chunk * CHUNK) + 2 * patch.word;
+    const u64 address = chunk_address(operand, tile, chunk) + offset(operand, line, term);
+    runs[round][0] = vload4(0, (global const uint *)address);
+    runs[round][1] = vload4(0, (global const uint *)(address + run_gap(operand)));
   }
 }
 

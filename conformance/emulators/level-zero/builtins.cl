@@ -20,19 +20,19 @@ static void require(bool kept, int rule) {
 }
 
 #if SUB_GROUP != 0
-static void require_all_lanes() { require(get_max_sub_group_size() == SUB_GROUP && sub_group_reduce_add(1) == SUB_GROUP, 1); }
+static void require_all_lanes() {
+  require(get_max_sub_group_size() == SUB_GROUP && sub_group_reduce_add(1) == SUB_GROUP, 1);
+}
 
-// Each lane has 16 / SUB_GROUP neighbouring terms of each row of A, all 16 terms of a column of B, and that column's sums.
-// A word holds the earlier of two terms in its low half.
+// Each lane has 16 / SUB_GROUP neighbouring terms of each row of A, all 16 terms of a column of B, and that column's
+// sums. A word holds the earlier of two terms in its low half.
 #if SUB_GROUP == 16
 typedef short8 Rows;
-#define ROW_TERMS(a, k) sub_group_shuffle8(convert_int8(a), k)
+#define ROW_TERMS(a, k) intel_sub_group_shuffle(convert_int8(a), k)
 #else
 typedef int8 Rows;
-#define ROW_TERMS(a, k) (sub_group_shuffle8(a, (k) / 2) >> (k) % 2 * 16)
+#define ROW_TERMS(a, k) (intel_sub_group_shuffle(a, (k) / 2) >> (k) % 2 * 16)
 #endif
-
-static int8 sub_group_shuffle8(int8 value, uint lane) { return intel_sub_group_shuffle(value, lane); }
 
 static float8 widen(int8 bits, bool is_f16) {
   return is_f16 ? convert_float8(as_half8(convert_ushort8(bits & 0xffff))) : as_float8(bits << 16);
@@ -48,8 +48,13 @@ static float8 matrix_mad(Rows a, int8 b, float8 sums, bool is_f16) {
   return sums;
 }
 
-BUILTIN float8 intel_sub_group_f16_f16_matrix_mad_k16(Rows a, int8 b, float8 sums) { return matrix_mad(a, b, sums, true); }
-BUILTIN float8 intel_sub_group_bf16_bf16_matrix_mad_k16(Rows a, int8 b, float8 sums) { return matrix_mad(a, b, sums, false); }
+BUILTIN float8 intel_sub_group_f16_f16_matrix_mad_k16(Rows a, int8 b, float8 sums) {
+  return matrix_mad(a, b, sums, true);
+}
+
+BUILTIN float8 intel_sub_group_bf16_bf16_matrix_mad_k16(Rows a, int8 b, float8 sums) {
+  return matrix_mad(a, b, sums, false);
+}
 #endif
 
 #if SUB_GROUP == 16
@@ -106,5 +111,7 @@ BUILTIN void intel_sub_group_2d_block_read_transpose_32b_16r8x1c(SURFACE, privat
   }
 }
 
-BUILTIN void intel_sub_group_2d_block_prefetch_16b_8r16x2c(SURFACE) { require_rules(base, width, height, pitch, at, 2); }
+BUILTIN void intel_sub_group_2d_block_prefetch_16b_8r16x2c(SURFACE) {
+  require_rules(base, width, height, pitch, at, 2);
+}
 #endif
