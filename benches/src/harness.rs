@@ -1,6 +1,8 @@
 //! Checking and timing the rows of a workload.
 
-use anyhow::{Context, Result};
+use std::cell::Cell;
+
+use anyhow::{Context, Result, ensure};
 use polygemm::{
     Device, Error, Plan, Stream,
     workload::{Case, Contender, Effort, Problem, Row, Trial, on_all_cores},
@@ -13,6 +15,8 @@ use crate::{
 
 /// A candidate that is this many times slower than the chosen kernel gets only a brief timing.
 const HOPELESS: f64 = 3.0;
+/// The first row first runs for this many times a contender's time.
+const WARM_UP: u32 = 8;
 
 /// Times rows on one stream, beside the peers that are installed.
 pub struct Harness {
@@ -21,6 +25,8 @@ pub struct Harness {
     effort: Effort,
     /// Where the hash map runs if lookups run on a GPU.
     host: Option<Stream>,
+    /// Whether the device has been brought up from its idle clocks.
+    is_warm: Cell<bool>,
 }
 
 /// A row whose kernels are compiled.
@@ -38,7 +44,7 @@ impl Harness {
     /// Opens the device's peers. Each contender of each row is timed for `effort`.
     pub fn new(stream: &Stream, effort: Effort) -> Self {
         let effort = Effort { before_turn: peers::host::wait_for_quiet, ..effort };
-        Self { stream: stream.clone(), peers: peers::installed(stream), effort, host: None }
+        Self { stream: stream.clone(), peers: peers::installed(stream), effort, host: None, is_warm: Cell::new(false) }
     }
 
     /// Also compares a GPU's lookups with a hash map on the CPU, which takes seconds to fill.
@@ -63,6 +69,10 @@ impl Harness {
             names.retain(|name| kernels.iter().any(|text| name.contains(text)));
             tasks.extend([None].into_iter().chain(names.into_iter().map(Some)).map(|name| (index, name)));
         }
+        ensure!(
+            kernels.is_empty() || tasks.len() > rows.len(),
+            "no row has a kernel whose name holds any of {kernels:?}"
+        );
         // Neighbouring rows mostly share kernels, and threads that ask for the same one only wait for each other.
         tasks.sort_by_key(|(index, _)| index.reverse_bits());
         let plans = on_all_cores(&tasks, |(index, name)| match name {
@@ -95,6 +105,10 @@ impl Harness {
         let fault = trial.check(Contender::OneShot).with_context(|| chosen.kernel().to_owned())?;
         let peers = self.checked_peers(&row.problem, trial, &mut result.notes);
         let hopeful = screen(prepared, trial, &mut result.candidates)?;
+
+        if !self.is_warm.replace(true) {
+            trial.time(&[Contender::OneShot], &Effort { each: WARM_UP * self.effort.each, ..self.effort })?;
+        }
 
         // The first peer runs twice in each round: the gap between its two times is the noise.
         let mut contenders = vec![Contender::OneShot];

@@ -10,6 +10,9 @@ use super::{Call, Library};
 /// The keys of one task.
 const CHUNK: usize = 2048;
 
+/// What the map at its emptiest and the tags take, with room to spare.
+const BYTES_A_KEY: usize = 64;
+
 pub(crate) struct HashMap;
 
 impl Library for HashMap {
@@ -22,7 +25,7 @@ impl Library for HashMap {
         let is_packed =
             [lookup.key_stride, lookup.out_stride, lookup.tags.col] == [1; 3] && lookup.tags.row == lookup.ways.into();
         let (slots, queries, map) = ((lookup.sets * lookup.ways) as usize, lookup.queries as usize, OnceCell::new());
-        let call: Call<'_> = Box::new(move |_, at| {
+        let call: Call<'_> = Box::new(move |stream, at| {
             // SAFETY: the operands are packed and in the host's memory, and nothing else uses them during the call.
             let (keys, tags, out) = unsafe {
                 let out = slice::from_raw_parts_mut(at.out.cast::<i32>(), queries);
@@ -36,7 +39,13 @@ impl Library for HashMap {
             let map = map.get_or_init(|| {
                 let (resident, mut map) =
                     (tags.iter().copied().zip(0..).filter(|(key, _)| *key != -1), hashbrown::HashMap::new());
-                map.try_reserve(resident.clone().count()).ok()?;
+                let (count, memory) = (resident.clone().count(), stream.device().facts().get("memory_bytes"));
+                // A host may grant more memory than it has, and end the process later.
+                memory
+                    .and_then(|bytes| bytes.parse().ok())
+                    .is_none_or(|bytes| count * BYTES_A_KEY < bytes)
+                    .then_some(())?;
+                map.try_reserve(count).ok()?;
                 resident.for_each(|(key, slot)| _ = map.insert(key, slot));
                 Some(map)
             });

@@ -116,7 +116,7 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
         let result = harness.measure(&prepared).with_context(|| title.clone())?;
         bar.suspend(|| match &result {
             Some(result) => say!("{result:width$}"),
-            None => say!("{title:width$} skipped: its operands do not fit in the device's memory"),
+            None => say!("{title:width$} skipped: it is too large for the memory"),
         });
         skipped.extend(result.is_none().then_some(title));
         results.extend(result);

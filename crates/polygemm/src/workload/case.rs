@@ -29,7 +29,7 @@ pub(super) const RIGHT: usize = 5;
 pub(super) type Pointers = [*mut u8; 6];
 
 /// The most blocks, and block rows, that are made up.
-const MAX_BLOCKS: u64 = 1 << 27;
+const MAX_BLOCKS: u64 = 1 << 26;
 
 /// A problem on a stream. It takes no device memory, and many threads can make its plans at once.
 #[derive(Clone, Debug)]

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use polygemm_core::{
-    DType, Element, Result,
+    DType, Element, Error, Result,
     ops::{Activation, Input, Math, Product},
     with_element,
 };
@@ -16,6 +16,8 @@ use crate::{Buffer, Stream};
 
 /// About how many terms are summed for one problem's sample.
 const TERMS: usize = 1 << 22;
+/// The longest sum. The host holds whole rows and columns in f64.
+const MAX_K: u64 = 1 << 24;
 /// Samples that are nearer than this many bytes are fetched in one copy.
 const GAP: usize = 32 << 10;
 
@@ -83,11 +85,18 @@ fn dot(a: &[f64], b: &[f64]) -> f64 {
 }
 
 /// A grid of rows and columns, edges included, in each of some entries of the batch.
-pub(super) fn samples(case: &Case, product: &Product, tiles: &[Option<Tile>; 6]) -> Vec<Sample> {
+pub(super) fn samples(case: &Case, product: &Product, tiles: &[Option<Tile>; 6]) -> Result<Vec<Sample>> {
+    if product.k > MAX_K {
+        return Err(Error::OutOfMemory(format!(
+            "checking sums of more than {MAX_K} terms takes too much of the host's"
+        )));
+    }
     let ([outer, inner, m, n], k) = (case.placement(OUT).shape, product.k as usize);
     let operand = |operand: usize| case.placements[operand].as_ref().zip(tiles[operand].as_ref());
     let at = |which: usize, index| operand(which).map(|(placement, tile)| tile.at(placement.offset(index)));
-    let (Some((a, a_tile)), Some((b, b_tile))) = (operand(A), operand(B)) else { return Vec::new() };
+    let (Some((a, a_tile)), Some((b, b_tile))) = (operand(A), operand(B)) else {
+        unreachable!("a product has A and B")
+    };
     let row_of_a = |[outer, inner]: [usize; 2], i: usize| -> Vec<f64> {
         let Some(pattern) = &case.pattern else {
             return (0..k).map(|l| a_tile.at(a.offset([outer, inner, i, l]))).collect();
@@ -124,7 +133,7 @@ pub(super) fn samples(case: &Case, product: &Product, tiles: &[Option<Tile>; 6])
     }
     // A result near the largest f16 may round to infinity.
     samples.retain(|sample| product.out.dtype != DType::F16 || sample.value.abs() < 60_000.0);
-    samples
+    Ok(samples)
 }
 
 /// What is wrong with the first copy of an output, if anything is. The samples are in the order of their places.

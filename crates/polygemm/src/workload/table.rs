@@ -74,7 +74,7 @@ pub(super) fn read(text: &str) -> Result<Vec<Row>, String> {
                 names = again;
             }
         } else if !(record[0].starts_with('#') && record.iter().skip(1).all(str::is_empty)) {
-            rows.extend(Cells::new(&names, &record).and_then(|cells| cells.row()).map_err(at_line)?);
+            rows.extend(Cells::new(&names, &record, separator).and_then(|cells| cells.row()).map_err(at_line)?);
         }
         if rows.len() > MAX_ROWS {
             return Err(format!("it has more than the limit of {MAX_ROWS} rows"));
@@ -83,34 +83,39 @@ pub(super) fn read(text: &str) -> Result<Vec<Row>, String> {
     if rows.is_empty() { Err(format!("there are no rows below the header in line {first}")) } else { Ok(rows) }
 }
 
-/// The filled cells of one row, each with its column and whether it has been read.
-pub(super) struct Cells<'a>(Vec<(&'a str, &'a str, Cell<bool>)>);
+/// The cells of one row.
+pub(super) struct Cells<'a> {
+    /// Each with its column and whether it has been read.
+    filled: Vec<(&'a str, &'a str, Cell<bool>)>,
+    separator: u8,
+}
 
 impl<'a> Cells<'a> {
-    fn new(names: &'a [String], record: &'a csv::StringRecord) -> Result<Self, String> {
+    fn new(names: &'a [String], record: &'a csv::StringRecord, separator: u8) -> Result<Self, String> {
         if let Some(stray) = record.iter().skip(names.len()).find(|cell| !unquoted(cell).is_empty()) {
             let (cells, stray) = (record.len(), shortened(stray));
             return Err(format!("it has {cells} cells under {} columns, so {stray} has no column", names.len()));
         }
         let cells = record.iter().zip(names).map(|(cell, name)| (name.as_str(), unquoted(cell), Cell::new(false)));
-        Ok(Self(cells.filter(|(name, cell, _)| !cell.is_empty() && columns::ALL.contains(name)).collect()))
+        let filled = cells.filter(|(name, cell, _)| !cell.is_empty() && columns::ALL.contains(name)).collect();
+        Ok(Self { filled, separator })
     }
 
     /// The row, unless the line holds only a note.
     fn row(&self) -> Result<Option<Row>, String> {
         let suite = self.text("suite").unwrap_or_default().to_owned();
-        if self.0.iter().all(|(.., used)| used.get()) {
+        if self.filled.iter().all(|(.., used)| used.get()) {
             return Ok(None);
         }
         let problem = columns::read(self)?;
-        match self.0.iter().find(|(.., used)| !used.get()) {
+        match self.filled.iter().find(|(.., used)| !used.get()) {
             Some((name, ..)) => Err(format!("`{name}` means nothing in this {} row", problem.op().name())),
             None => Ok(Some(Row { suite, problem })),
         }
     }
 
     pub(super) fn text(&self, column: &str) -> Option<&'a str> {
-        let (_, text, used) = self.0.iter().find(|(name, ..)| *name == column)?;
+        let (_, text, used) = self.filled.iter().find(|(name, ..)| *name == column)?;
         used.set(true);
         Some(text)
     }
@@ -132,7 +137,15 @@ impl<'a> Cells<'a> {
     }
 
     pub(super) fn count(&self, column: &str, default: Option<u64>, range: RangeInclusive<u64>) -> Result<u64, String> {
-        let wanted = format_args!("a whole number from {} to {}, in plain digits", range.start(), range.end());
+        // "8.000" is eight in some countries and eight thousand in others. Where commas separate cells, none is decimal.
+        let marks: &[char] = if self.separator == b',' { &['.'] } else { &['.', ','] };
+        let before_zeros = self.text(column).and_then(|text| text.strip_suffix("000")?.strip_suffix(marks));
+        if let Some(units) =
+            before_zeros.and_then(|units| units.parse::<u16>().ok()).filter(|it| (1..1000).contains(it))
+        {
+            return Err(format!("`{column}` could be {units} or {units}000: write it in plain digits"));
+        }
+        let wanted = format_args!("a whole number from {} to {}", range.start(), range.end());
         self.value(column, default, wanted, |text| whole(text).filter(|count| range.contains(count)))
     }
 
@@ -157,16 +170,17 @@ fn decimal(text: &str) -> Option<f64> {
 
 /// A whole number, maybe with grouped digits, zero decimals or an exponent.
 pub(super) fn whole(text: &str) -> Option<u64> {
-    let groups: Vec<_> = text.split([',', '.', ' ', '\'', '\u{2019}', '_', '\u{a0}', '\u{202f}']).collect();
-    let digits = |group: &str| group.bytes().all(|byte| byte.is_ascii_digit());
-    if let [first, rest @ ..] = &groups[..]
-        && !rest.is_empty()
-        && (1..=3).contains(&first.len())
-        && rest.iter().all(|group| group.len() == 3 && digits(group))
-    {
-        // "8.000" is eight in some countries and eight thousand in others.
-        let ambiguous = rest == ["000"] && text.contains([',', '.']);
-        return groups.concat().parse().ok().filter(|_| !ambiguous);
-    }
-    decimal(text).filter(|number| number.fract() == 0.0 && (0.0..1e15).contains(number)).map(|number| number as u64)
+    let is_mark = |c: &char| ",. '\u{2019}_\u{a0}\u{202f}".contains(*c);
+    let plain = text.chars().find(is_mark).and_then(|mark| ungrouped(text, mark));
+    let number = decimal(plain.as_deref().unwrap_or(text))?;
+    (number.fract() == 0.0 && (0.0..1e15).contains(&number)).then_some(number as u64)
+}
+
+/// A number without its marks, if they stand between groups of three digits.
+fn ungrouped(text: &str, mark: char) -> Option<String> {
+    let digits = |group: &str| group.bytes().take_while(u8::is_ascii_digit).count();
+    let (first, rest) = text.split_once(mark)?;
+    let is_grouped =
+        (1..=3).contains(&first.len()) && !first.starts_with('0') && rest.split(mark).all(|it| digits(it) == 3);
+    (is_grouped && !text.contains('e')).then(|| text.replace(mark, ""))
 }

@@ -81,6 +81,12 @@ impl Copies {
     }
 }
 
+/// What is left of `room` after taking some bytes.
+fn take(room: usize, bytes: usize) -> Result<usize> {
+    let refusal = || Error::OutOfMemory(format!("the operands take {bytes} bytes, and there is room for {room}"));
+    room.checked_sub(bytes).ok_or_else(refusal)
+}
+
 /// A [`Case`] with random operands. On a GPU there are enough copies of them to keep its cache cold.
 pub struct Trial {
     case: Case,
@@ -90,6 +96,8 @@ pub struct Trial {
     pointers: Vec<Pointers>,
     /// A sparse matrix as peers take it, once one has asked.
     dense: Option<Buffer<u8>>,
+    /// The bytes of the device's memory that it may take.
+    room: usize,
     samples: Vec<Sample>,
 }
 
@@ -113,9 +121,9 @@ impl Trial {
             (CACHES * cache.unwrap_or(0)).div_ceil(rotating).clamp(1, if is_lookup { MAX_BATCHES } else { MAX_COPIES });
         let copies_of = |operand: usize| if rotates(operand) { copies } else { 1 };
         let needed: usize = (0..6).map(|operand| copies_of(operand) * bytes(operand)).sum();
-        if let Some(memory) = fact("memory_bytes").filter(|&memory| needed as f64 > share * memory as f64) {
-            return Err(Error::OutOfMemory(format!("the operands take {needed} bytes, and {device} has {memory}")));
-        }
+        // A host may grant more memory than it has, and end the process later. Its keys and tags are made in a copy.
+        let allowed = fact("memory_bytes").map_or(usize::MAX, |memory| (share * memory as f64) as usize);
+        let room = take(allowed, if is_lookup && device.has_host_memory() { 2 * needed } else { needed })?;
 
         let (mut operands, mut tiles) = ([const { None }; 6], [const { None }; 6]);
         for (operand, placement) in case.placements.iter().enumerate() {
@@ -131,7 +139,7 @@ impl Trial {
             (Problem::Lookup(lookup), [Some(keys), Some(tags), ..]) => {
                 keys::fill(case, lookup, &mut keys.memory, &mut tags.memory)?
             }
-            (Problem::Dense(product) | Problem::Sparse(product, _), _) => oracle::samples(case, product, &tiles),
+            (Problem::Dense(product) | Problem::Sparse(product, _), _) => oracle::samples(case, product, &tiles)?,
             (Problem::Lookup(_), _) => unreachable!("a lookup has keys and tags"),
         };
         samples.sort_unstable_by_key(|sample| case.placement(OUT).offset(sample.index));
@@ -143,6 +151,7 @@ impl Trial {
             operands,
             tiles,
             dense: None,
+            room,
             samples,
         })
     }
@@ -197,6 +206,7 @@ impl Trial {
         };
         let (values, stream) = (self.case.placement(A), &self.case.stream);
         let ([m, k], [rows, cols], size) = (pattern.shape(), pattern.block(), values.dtype.size());
+        take(self.room, [m, k, size].into_iter().fold(self.pointers.len(), usize::saturating_mul))?;
         // Whole lines of a block can be copied where they are contiguous.
         let run = if values.offset([0, 0, 0, 1]) == values.offset([0; 4]) + 1 { cols } else { 1 };
         let (mut dense, mut strip) =

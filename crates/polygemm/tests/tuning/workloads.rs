@@ -39,6 +39,15 @@ fn spreadsheets_forms_give_the_same_rows() {
 }
 
 #[test]
+fn grouped_digits_have_their_value() {
+    for (text, value) in [("\"8,000\"", 8000), ("8.000.000", 8_000_000), ("\"1,024.000\"", 1024), ("8E+06", 8_000_000)]
+    {
+        let rows = workload::parse(CLEAN.replace("50432", text).as_bytes()).unwrap();
+        assert!(matches!(rows[0].problem, Problem::Sparse(product, _) if product.n == value), "{text}");
+    }
+}
+
+#[test]
 fn an_error_names_the_line_and_the_cause() {
     let cases = [
         (CLEAN.replace("f32", "fp33"), "line 3: `dtype` is \"fp33\""),
@@ -46,7 +55,8 @@ fn an_error_names_the_line_and_the_cause() {
         (CLEAN.replace("\nvit,64,64", "\nvit,64,").replace('\n', "\r"), "line 3: `k` is missing"),
         (CLEAN.replace("0.8", "80"), "line 2: `sparsity` is \"80\""),
         (CLEAN.replace("0.8", "0,8"), "line 2: it has 9 cells"),
-        (CLEAN.replace("50432", "8.000"), "line 2: `n` is \"8.000\""),
+        (CLEAN.replace("50432", "8.000"), "line 2: `n` could be 8 or 8000"),
+        (CLEAN.replace("50432", "0.500"), "line 2: `n` is \"0.500\""),
         (CLEAN.replace("50432", "-4"), "line 2: `n` is \"-4\""),
         (CLEAN.replace(",32,", ",50,"), "divides m = 3072"),
         (CLEAN.replace("50432", "999999999999"), "line 2: an operand has more than the limit"),
