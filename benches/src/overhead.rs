@@ -19,6 +19,8 @@ pub struct Overhead {
     pub nanos: Vec<(&'static str, f64)>,
 }
 
+/// It is inlined as if it were written out where it is run.
+#[inline(always)]
 fn gemm<'a>(a: &'a Buffer<f32>, out: &'a mut Buffer<f32>) -> polygemm::Result<BatchedGemm<'a>> {
     let shape = black_box([a.len() / 16, 4, 4]);
     Ok(BatchedGemm::strided(MatRef::new(a, shape)?, MatRef::new(a, shape)?, MatMut::new(out, shape)?))

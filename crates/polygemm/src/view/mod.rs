@@ -52,13 +52,13 @@ impl<T> Copy for MatRef<'_, T> {}
 
 impl<'a, T: Element> MatRef<'a, T> {
     /// A packed row-major view of all of a buffer or slice.
-    #[inline]
+    #[inline(always)]
     pub fn new(data: &'a (impl Storage<Element = T> + ?Sized), shape: impl AsRef<[usize]>) -> Result<Self> {
         Raw::packed(data.region(), T::DTYPE, shape.as_ref()).map(Self::wrap)
     }
 
     /// A view with any strides, whose first element is at `offset`.
-    #[inline]
+    #[inline(always)]
     pub fn strided(
         data: &'a (impl Storage<Element = T> + ?Sized),
         offset: usize,
@@ -71,13 +71,13 @@ impl<'a, T: Element> MatRef<'a, T> {
 
 impl<'a, T: Element> MatMut<'a, T> {
     /// A packed row-major view of all of a buffer or slice.
-    #[inline]
+    #[inline(always)]
     pub fn new(data: &'a mut (impl StorageMut<Element = T> + ?Sized), shape: impl AsRef<[usize]>) -> Result<Self> {
         Raw::packed(data.region_mut(), T::DTYPE, shape.as_ref()).map(Self::wrap)
     }
 
     /// A view with any strides that keep its elements apart, whose first element is at `offset`.
-    #[inline]
+    #[inline(always)]
     pub fn strided(
         data: &'a mut (impl StorageMut<Element = T> + ?Sized),
         offset: usize,
@@ -124,7 +124,7 @@ impl<'a, const WRITE: bool> View<'a, Dyn, WRITE> {
     ///
     /// Every element is valid on `device` until the streams and graphs that use the view are done with it, and nothing
     /// else writes it meanwhile, nor reads it if this view is for writing.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn from_raw(
         device: &'a Device,
         dtype: DType,
@@ -145,7 +145,7 @@ impl<'a, T, const WRITE: bool> View<'a, T, WRITE> {
         Self { raw, element: PhantomData }
     }
 
-    #[inline]
+    #[inline(always)]
     fn checked(raw: Raw<'a>) -> Result<Self> {
         if WRITE && overlap::with_itself(&raw) {
             let other = format!(

@@ -1,4 +1,7 @@
 //! The one record behind every view, and the checks that make it valid.
+//!
+//! Its constructors are always inlined. A record that is built field by field and then returned through memory stalls
+//! the loads that follow, which cost a quarter of a warm call.
 
 use std::{ops::Range, sync::Arc};
 
@@ -42,7 +45,7 @@ unsafe impl Send for Raw<'_> {}
 // SAFETY: nothing is written through a shared reference to a view.
 unsafe impl Sync for Raw<'_> {}
 
-#[inline]
+#[inline(always)]
 fn padded<T: Copy>(axes: &[T], fill: T) -> Result<[T; 4]> {
     let Some(missing) = 4usize.checked_sub(axes.len()) else {
         return Err(Error::invalid("shape", format!("a view has at most 4 axes, not {}", axes.len())));
@@ -56,7 +59,7 @@ fn too_large(shape: &[usize]) -> Error {
 }
 
 impl<'a> Raw<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(
         origin: Origin<'a>,
         dtype: DType,
@@ -79,7 +82,7 @@ impl<'a> Raw<'a> {
         if size > LIMIT || span.saturating_mul(dtype.size()) > LIMIT { Err(too_large(shape)) } else { Ok(raw) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn packed(region: impl Into<Region<'a>>, dtype: DType, shape: &[usize]) -> Result<Self> {
         let (region, full) = (region.into(), padded(shape, 1)?);
         let (mut strides, mut size) = ([0; 4], 1usize);
@@ -98,7 +101,7 @@ impl<'a> Raw<'a> {
         raw.check_address().map(|()| raw)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn inside(
         region: impl Into<Region<'a>>,
         dtype: DType,
