@@ -34,6 +34,7 @@ pub use ops::{
     lookup::CacheLookup,
     pattern::{BsrPattern, Index},
     product::Product,
+    weights::Weights,
 };
 pub use plan::Plan;
 /// The plug-in interface, for those who write a back end.

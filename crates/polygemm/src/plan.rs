@@ -58,7 +58,7 @@ impl Plan {
         };
         self.0.as_deref().filter(fits).ok_or_else(|| {
             let reason = format!(
-                "it is for another problem, device or sparse pattern. The call is {}; the plan is {self}",
+                "it is for another problem, device, sparse pattern or set of weights. The call is {}; the plan is {self}",
                 step.problem
             );
             Error::invalid("plan", reason)

@@ -1,10 +1,10 @@
 //! Gemm and BatchedGemm.
 
-use std::{fmt, ops::Deref};
+use std::{ffi::c_void, fmt, ops::Deref, ptr};
 
-use bytemuck::{CheckedBitPattern, NoUninit};
+use bytemuck::{CheckedBitPattern, NoUninit, Zeroable};
 
-use super::{NoStructure, Op, OpId, Product, ProductArgs, size_tag};
+use super::{Op, OpId, Product, ProductArgs, size_tag};
 
 /// A dense product or a batch of them.
 ///
@@ -30,10 +30,29 @@ impl GemmProblem {
     }
 }
 
+/// An operand that has the same values at every launch, if there is one. A kernel may keep a packed copy of it.
+#[derive(Clone, Copy, Debug, Zeroable)]
+#[repr(C)]
+pub struct GemmStructure {
+    /// This struct's size in bytes.
+    pub size: u32,
+    /// A number that no other such operand in this process has, under which kernels can share the copy; or zero.
+    pub id: u64,
+    /// A's argument if it is that operand, else null.
+    pub a: *const c_void,
+    /// B's argument if it is that operand, else null.
+    pub b: *const c_void,
+}
+
+impl GemmStructure {
+    /// Both operands may change.
+    pub const NONE: Self = Self { size: size_tag::<Self>(), id: 0, a: ptr::null(), b: ptr::null() };
+}
+
 // SAFETY: the three structs are `repr(C)` and start with their size.
 unsafe impl Op for GemmProblem {
     const IDS: &[OpId] = &[OpId::GEMM, OpId::BATCHED_GEMM];
-    type Structure = NoStructure;
+    type Structure = GemmStructure;
     type Args = ProductArgs;
 
     fn id(&self) -> OpId {

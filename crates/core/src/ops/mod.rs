@@ -15,7 +15,7 @@ use std::fmt::{Debug, Display};
 pub use bsr::{BsrProblem, BsrStructure};
 use bytemuck::{CheckedBitPattern, NoUninit, Zeroable};
 use cache::CacheStep;
-pub use gemm::GemmProblem;
+pub use gemm::{GemmProblem, GemmStructure};
 pub use lookup::{LookupArgs, LookupProblem, MAX_WAYS, Sets, hash_key};
 pub use product::{Activation, Input, Layout, MAX_ALIGN, Math, Output, Product, ProductArgs, Scale};
 

@@ -8,8 +8,8 @@ use std::{
 use polygemm_core::{
     Kernel, Result,
     ops::{
-        Activation, BsrProblem, BsrStructure, GemmProblem, Input, Layout, NoStructure, Op, Product, ProductArgs, Scale,
-        size_tag,
+        Activation, BsrProblem, BsrStructure, GemmProblem, GemmStructure, Input, Layout, Op, Product, ProductArgs,
+        Scale, size_tag,
     },
 };
 
@@ -131,7 +131,7 @@ impl Checkable for GemmProblem {
     }
 
     fn solve<D: Driver>(&self, gpu: &Gpu<D>, prepare: Prepare<'_, D, Self>) -> Result<Option<Mistake>> {
-        let Some(kernel) = prepare(self, &NoStructure::NEW)? else { return Ok(None) };
+        let Some(kernel) = prepare(self, &GemmStructure::NONE)? else { return Ok(None) };
         let (a_size, n) = ((self.m * self.k) as usize, self.n as usize);
         let multiply =
             |entry, sums: &mut [f32], a: &[f32], b: &[f32]| accumulate(sums, &a[entry * a_size..][..a_size], b, n);

@@ -5,7 +5,7 @@ use polygemm_core::{DType, Element, Error, Result};
 use super::{
     gemm,
     pattern::{BsrPattern, Index, grid},
-    product::{Operand, Product},
+    product::{Operand, Product, Validated},
 };
 use crate::{
     Buffer, MatMut, MatRef, Stream,
@@ -178,29 +178,22 @@ impl<'a> BsrAddmm<'a> {
 impl Lower for BsrAddmm<'_> {
     fn lower<V: Visitor>(&self, stream: &Stream, visitor: V) -> Result<V::Output> {
         let Sparse { pattern, values, dense, out } = &self.operands;
-        if pattern.device() != stream.device() {
-            return Err(Error::Device {
-                operand: "bsr",
-                found: pattern.device().to_string(),
-                expected: stream.device().to_string(),
-            });
-        }
+        super::check_home("bsr", pattern.device(), stream)?;
         let expected = [1, pattern.blocks(), pattern.block()[0], pattern.block()[1]];
         if values.shape != expected {
             return Err(values.wrong_shape("values", expected));
         }
         let sources = [("values", Operand::direct(values)), ("dense", Operand::direct(dense))];
-        let Some(valid) =
-            &mut self.epilogue.validate(stream.device(), sources, Operand::direct(out), pattern.shape())?
-        else {
+        let valid = &mut Validated::blank();
+        if !self.epilogue.validate(stream.device(), sources, Operand::direct(out), pattern.shape(), valid)? {
             return visitor.nothing();
-        };
-        if valid.product.k == 0 || pattern.blocks() == 0 {
+        }
+        if valid.problem.k == 0 || pattern.blocks() == 0 {
             valid.drop_sum();
-            return gemm::visit(stream, valid, &[], visitor);
+            return gemm::visit(stream, valid, &[], None, visitor);
         }
         valid.normalise_sparse(pattern.0.block);
-        let (problem, structure) = &pattern.describe(valid.product);
+        let (problem, structure) = &pattern.describe(valid.problem.product);
         let (structure_id, plans) = (pattern.0.id, &pattern.0.plans);
         visitor.step(
             stream,

@@ -1,13 +1,11 @@
 //! Gemm and BatchedGemm.
 
-use polygemm_core::{
-    Error, Result,
-    ops::{GemmProblem, NoStructure},
-};
+use polygemm_core::{Error, Result, ops::GemmStructure};
 
 use super::{
     list::{Entries, MatList, MatListMut},
     product::{Epilogue, Operand, Product, Validated, check_broadcast},
+    weights::{Kernels, Weights},
 };
 use crate::{
     Device, MatMut, MatRef, Stream,
@@ -36,7 +34,7 @@ pub type Gemm<'a> = Product<'a, Single<'a>>;
 pub type BatchedGemm<'a> = Product<'a, Batch<'a>>;
 
 /// The operands of a [`Gemm`]: A, B and the output.
-pub struct Single<'a>([Raw<'a>; 3]);
+pub struct Single<'a>([Raw<'a>; 3], Option<&'a Kernels>);
 
 /// The operands of a [`BatchedGemm`].
 pub struct Batch<'a>(Form<'a>);
@@ -51,7 +49,13 @@ impl<'a> Gemm<'a> {
     /// `out = a * b`, for views without batch axes.
     #[inline]
     pub fn new<T, O>(a: MatRef<'a, T>, b: MatRef<'a, T>, out: MatMut<'a, O>) -> Self {
-        Self::of(Single([a.raw, b.raw, out.raw]))
+        Self::of(Single([a.raw, b.raw, out.raw], None))
+    }
+
+    /// `out = a * weights`, which is faster where a plain call would spend time on packing the weights.
+    #[inline]
+    pub fn with_weights<T, O>(a: MatRef<'a, T>, weights: &'a Weights<'_, T>, out: MatMut<'a, O>) -> Self {
+        Self::of(Single([a.raw, weights.view.raw, out.raw], Some(&weights.kernels)))
     }
 }
 
@@ -73,28 +77,35 @@ fn validate<'a>(
     epilogue: &'a Epilogue<'a>,
     device: &Device,
     [a, b, out]: [Operand<'a>; 3],
-) -> Result<Option<Validated<'a>>> {
+    valid: &mut Validated<'a>,
+) -> Result<bool> {
     check_broadcast("a", a.view, out.view.shape, 2)?;
-    epilogue.validate(device, [("a", a), ("b", b)], out, [a.view.shape[ROWS], a.view.shape[COLS]])
+    epilogue.validate(device, [("a", a), ("b", b)], out, [a.view.shape[ROWS], a.view.shape[COLS]], valid)
 }
 
-/// Hands a valid dense product to a visitor. It also uses the buffers of `more_uses`.
+/// Hands a valid dense product to a visitor. It also uses the buffers of `more_uses`, and B may be `weights`.
 #[inline(always)]
 pub(super) fn visit<V: Visitor>(
     stream: &Stream,
     valid: &mut Validated<'_>,
     more_uses: &[&[Use<'_>]],
+    weights: Option<&Kernels>,
     visitor: V,
 ) -> Result<V::Output> {
-    valid.normalise_dense();
+    let (transposed, mut structure) = (valid.normalise_dense(), GemmStructure::NONE);
+    if let Some(weights) = weights {
+        super::check_home("weights", &weights.device, stream)?;
+        structure.id = weights.id;
+        if transposed { structure.a = valid.args.a } else { structure.b = valid.args.b }
+    }
     let step = Step {
-        problem: &GemmProblem::new(valid.product),
-        structure: &NoStructure::NEW,
-        structure_id: 0,
+        problem: &valid.problem,
+        structure: &structure,
+        structure_id: structure.id,
         args: &valid.args,
         uses: &valid.uses,
         more_uses,
-        plans: &stream.device.0.plans,
+        plans: weights.map_or(&stream.device.0.plans, |weights| &weights.plans),
     };
     visitor.step(stream, &step)
 }
@@ -103,26 +114,28 @@ pub(super) fn visit<V: Visitor>(
 fn lower_strided<V: Visitor>(
     epilogue: &Epilogue<'_>,
     views: &[Raw<'_>; 3],
+    weights: Option<&Kernels>,
     stream: &Stream,
     visitor: V,
 ) -> Result<V::Output> {
-    match &mut validate(epilogue, stream.device(), views.each_ref().map(Operand::direct))? {
-        Some(valid) => visit(stream, valid, &[], visitor),
-        None => visitor.nothing(),
+    let valid = &mut Validated::blank();
+    if !validate(epilogue, stream.device(), views.each_ref().map(Operand::direct), valid)? {
+        return visitor.nothing();
     }
+    visit(stream, valid, &[], weights, visitor)
 }
 
 impl Lower for Gemm<'_> {
     #[inline]
     fn lower<V: Visitor>(&self, stream: &Stream, visitor: V) -> Result<V::Output> {
-        let Single(views @ [.., out]) = &self.operands;
+        let Single(views @ [.., out], weights) = &self.operands;
         if out.shape[0] != 1 || out.shape[1] != 1 {
             return Err(Error::invalid(
                 "out",
                 format!("shape {:?} has batch axes, which need BatchedGemm", out.trimmed_shape()),
             ));
         }
-        lower_strided(&self.epilogue, views, stream, visitor)
+        lower_strided(&self.epilogue, views, *weights, stream, visitor)
     }
 }
 
@@ -130,7 +143,7 @@ impl Lower for BatchedGemm<'_> {
     #[inline]
     fn lower<V: Visitor>(&self, stream: &Stream, visitor: V) -> Result<V::Output> {
         let lists @ [a, b, out] = match &self.operands.0 {
-            Form::Strided(views) => return lower_strided(&self.epilogue, views, stream, visitor),
+            Form::Strided(views) => return lower_strided(&self.epilogue, views, None, stream, visitor),
             Form::Lists(lists) => *lists,
         };
         for (name, list) in [("a", a), ("b", b)] {
@@ -146,11 +159,14 @@ impl Lower for BatchedGemm<'_> {
         }
         let views = lists.map(Entries::view);
         let operands = std::array::from_fn(|index| Operand { view: &views[index], indirect: Some(lists[index].align) });
-        let Some(valid) = &mut validate(&self.epilogue, stream.device(), operands)? else { return visitor.nothing() };
+        let valid = &mut Validated::blank();
+        if !validate(&self.epilogue, stream.device(), operands, valid)? {
+            return visitor.nothing();
+        }
         out.check_apart_from_lists([("a", a), ("b", b)])?;
         self.epilogue.sources().try_for_each(|(name, view)| out.check_apart(name, view))?;
         // The third use is the output's pointer array, which is only read.
         valid.uses[2].1 = Access::Read;
-        visit(stream, valid, &lists.map(|list| &list.uses[..]), visitor)
+        visit(stream, valid, &lists.map(|list| &list.uses[..]), None, visitor)
     }
 }

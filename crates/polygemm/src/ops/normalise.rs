@@ -73,34 +73,39 @@ fn complete_all_but_a(product: &mut Product) {
 }
 
 impl Validated<'_> {
+    /// Returns whether A and B have changed places.
     #[inline]
-    pub(super) fn normalise_dense(&mut self) {
-        if self.product.count() > 1 {
-            merge_batch_axes(&mut self.product, true);
-            fold_batch_into_rows(&mut self.product);
+    pub(super) fn normalise_dense(&mut self) -> bool {
+        let product = &mut self.problem.product;
+        if product.count() > 1 {
+            merge_batch_axes(product, true);
+            fold_batch_into_rows(product);
         }
+        let mut transposed = false;
         let is_column_major = |Product { m, n, out, .. }: &Product| {
             *m > 1 && (*n == 1 || out.layout.row.unsigned_abs() < out.layout.col.unsigned_abs())
         };
         // Folding a batch into a single row can make the output column-major again.
-        while is_column_major(&self.product) {
-            (self.product, self.args) = (self.product.transposed(), self.args.transposed());
-            fold_batch_into_rows(&mut self.product);
+        while is_column_major(product) {
+            (*product, self.args) = (product.transposed(), self.args.transposed());
+            transposed = !transposed;
+            fold_batch_into_rows(product);
         }
-        let product = &mut self.product;
         complete(&mut product.a, product.m, product.k);
         complete_all_but_a(product);
+        transposed
     }
 
     #[inline]
     pub(super) fn normalise_sparse(&mut self, [block_m, block_k]: [u32; 2]) {
-        merge_batch_axes(&mut self.product, false);
+        let product = &mut self.problem.product;
+        merge_batch_axes(product, false);
         // The columns of a batch are more columns if they follow each other evenly, as a linear layer's tokens do.
-        let values = std::mem::take(&mut self.product.a);
-        let mut flipped = self.product.transposed();
+        let values = std::mem::take(&mut product.a);
+        let mut flipped = product.transposed();
         fold_batch_into_rows(&mut flipped);
-        self.product = Product { a: values, ..flipped.transposed() };
-        complete(&mut self.product.a, block_m.into(), block_k.into());
-        complete_all_but_a(&mut self.product);
+        *product = Product { a: values, ..flipped.transposed() };
+        complete(&mut product.a, block_m.into(), block_k.into());
+        complete_all_but_a(product);
     }
 }

@@ -1,12 +1,6 @@
 //! The validated indices of a block-sparse matrix.
 
-use std::{
-    fmt,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
-};
+use std::{fmt, sync::Arc};
 
 use polygemm_core::{
     Error, Result,
@@ -82,8 +76,8 @@ impl BsrPattern {
         let repeats = rows.any(|row| {
             !row.is_sorted_by(|a, b| a < b) && row.iter().collect::<foldhash::HashSet<_>>().len() < row.len()
         });
-        static NEXT: AtomicU64 = AtomicU64::new(1);
-        let (id, block) = (NEXT.fetch_add(1, Ordering::Relaxed), block.map(|side| side as u32));
+
+        let (id, block) = (super::new_id(), block.map(|side| side as u32));
         let (plans, device) = (PlanCache::default(), device.clone());
         Ok(Self(Arc::new(Indices { plans, id, shape, block, crow, col, longest_row, repeats, device })))
     }

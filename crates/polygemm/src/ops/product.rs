@@ -4,7 +4,7 @@ use std::{ffi::c_void, ptr};
 
 use polygemm_core::{
     DType, Error, Result,
-    ops::{self, Activation, Input, Layout, Math, Output, ProductArgs, Scale, size_tag},
+    ops::{self, Activation, GemmProblem, Input, Layout, Math, Output, ProductArgs, Scale, size_tag},
 };
 
 use super::check_apart;
@@ -137,7 +137,7 @@ impl<'a> Operand<'a> {
 
 /// A product that is valid, but not yet normalised. Its axes of length 1 have stride zero.
 pub(super) struct Validated<'a> {
-    pub(super) product: ops::Product,
+    pub(super) problem: GemmProblem,
     pub(super) args: ProductArgs,
     pub(super) uses: [Use<'a>; 6],
 }
@@ -153,7 +153,9 @@ pub(super) fn check_broadcast(name: &'static str, view: &Raw<'_>, out: [usize; 4
 
 impl<'a> Epilogue<'a> {
     /// Validates `out = a * b` with this epilogue, where A is `m` x `k`. The caller checks A's batch axes, and any
-    /// overlap that involves a pointer array. The result is `None` for an empty output.
+    /// overlap that involves a pointer array. The result says whether the output has any elements.
+    ///
+    /// It fills a blank `valid` in place, since every copy of one adds a tenth to the time of a tiny call.
     #[inline(always)]
     pub(super) fn validate(
         &'a self,
@@ -161,7 +163,8 @@ impl<'a> Epilogue<'a> {
         [(a_name, a), (b_name, b)]: [(&'static str, Operand<'a>); 2],
         out: Operand<'a>,
         [m, k]: [usize; 2],
-    ) -> Result<Option<Validated<'a>>> {
+        valid: &mut Validated<'a>,
+    ) -> Result<bool> {
         let (dtype, [outer, inner, ..], n) = (a.view.dtype, out.view.shape, b.view.shape[COLS]);
         a.view.check_type(a_name, &[DType::F32, DType::F64, DType::F16, DType::Bf16, DType::I8])?;
         b.view.check_type(b_name, &[dtype])?;
@@ -178,22 +181,13 @@ impl<'a> Epilogue<'a> {
             check_source(device, name, operand, out)?;
         }
 
-        let mut output =
-            Output { dtype: out.view.dtype, activation: self.activation, layout: out.layout(), ..Output::default() };
-        let mut uses = [(None, Access::Read); 6];
+        let Validated { problem: GemmProblem { product, .. }, args, uses } = valid;
+        let output = &mut product.out;
+        (output.dtype, output.activation, output.layout) = (out.view.dtype, self.activation, out.layout());
         (uses[0].0, uses[1].0, uses[2]) =
             (a.view.allocation(), b.view.allocation(), (out.view.allocation(), Access::Write));
-        let mut args = ProductArgs {
-            size: size_tag::<ProductArgs>(),
-            a: a.view.pointer.cast(),
-            b: b.view.pointer.cast(),
-            input: ptr::null(),
-            left: ptr::null(),
-            right: ptr::null(),
-            out: out.view.pointer.cast(),
-            alpha: self.alpha,
-            beta: 0.0,
-        };
+        (args.a, args.b, args.out) = (a.view.pointer.cast(), b.view.pointer.cast(), out.view.pointer.cast());
+        args.alpha = self.alpha;
         if let Some((input, operand)) = self.addend(device, out)? {
             (output.input, output.input_layout, args.beta) = (input, operand.layout(), self.beta);
             (args.input, uses[3].0) = (operand.view.pointer.cast(), operand.view.allocation());
@@ -207,22 +201,17 @@ impl<'a> Epilogue<'a> {
                 (scale(device, "right_alpha", right, n, out)?, right.pointer.cast(), right.allocation());
         }
         if output.dtype == DType::I32 {
-            check_whole(&output, &args)?;
+            check_whole(output, args)?;
         }
-        if out.view.is_empty() {
-            return Ok(None);
-        }
-        let math = if dtype == DType::F32 { self.math } else { Math::Full };
-        let [m, n, k, outer, inner] = [m, n, k, outer, inner].map(|len| len as u64);
-        let product =
-            ops::Product { dtype, math, m, n, k, batch: [outer, inner], a: a.layout(), b: b.layout(), out: output };
-        let mut validated = Validated { product, args, uses };
+        (product.dtype, product.math) = (dtype, if dtype == DType::F32 { self.math } else { Math::Full });
+        (product.m, product.n, product.k, product.batch) = (m as u64, n as u64, k as u64, [outer as u64, inner as u64]);
+        (product.a, product.b) = (a.layout(), b.layout());
         if self.alpha == 0.0 || k == 0 {
-            validated.drop_sum();
-            (validated.product.out.left, validated.product.out.right) = Default::default();
-            (validated.args.alpha, validated.args.left, validated.args.right) = (0.0, ptr::null(), ptr::null());
+            (output.left, output.right) = Default::default();
+            (args.alpha, args.left, args.right) = (0.0, ptr::null(), ptr::null());
+            valid.drop_sum();
         }
-        Ok(Some(validated))
+        Ok(!out.view.is_empty())
     }
 
     /// The input that is read, if one is.
@@ -257,15 +246,23 @@ impl<'a> Epilogue<'a> {
 }
 
 impl Validated<'_> {
+    /// What [`Epilogue::validate`] starts from.
+    #[inline(always)]
+    pub(super) fn blank() -> Self {
+        let args = ProductArgs { size: size_tag::<ProductArgs>(), ..bytemuck::Zeroable::zeroed() };
+        Self { problem: GemmProblem::new(ops::Product::default()), args, uses: [(None, Access::Read); 6] }
+    }
+
     /// Makes every sum empty, so that A and B are never read.
     pub(super) fn drop_sum(&mut self) {
         let unread = Layout { align: ops::MAX_ALIGN, ..Layout::default() };
-        (self.product.k, self.product.a, self.product.b) = (0, unread, unread);
+        let product = &mut self.problem.product;
+        (product.k, product.a, product.b) = (0, unread, unread);
         (self.args.a, self.args.b) = (ptr::null::<c_void>(), ptr::null());
     }
 }
 
-#[inline]
+#[inline(always)]
 fn check_source(device: &Device, name: &'static str, source: Operand<'_>, out: Operand<'_>) -> Result<()> {
     source.view.check_device(name, device)?;
     if source.indirect.or(out.indirect).is_some() {
