@@ -13,6 +13,7 @@ pub mod host;
 mod one_dnn;
 #[cfg(feature = "rocm")]
 mod rocblas;
+mod xsmm;
 
 pub use blas::{Gemm, Matrix};
 pub(crate) use hash_map::HashMap;
@@ -58,6 +59,7 @@ pub fn installed(stream: &Stream) -> Vec<Box<dyn Library>> {
                 boxed(cpu_blas::Blas::open_blas()),
                 boxed(cpu_blas::Blas::mkl()),
                 boxed(one_dnn::OneDnn::open()),
+                boxed(xsmm::Xsmm::open()),
                 boxed(Some(HashMap)),
             ]
         }
