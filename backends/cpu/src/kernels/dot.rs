@@ -9,9 +9,6 @@ use super::{
 };
 use crate::simd::{Isa, prefetch};
 
-/// Bytes ahead at which A's rows are prefetched.
-const AHEAD: usize = 1024;
-
 /// A [`TileKernel`](super::TileKernel) for up to `ROWS` x `COLS` plain sums, with no carry.
 ///
 /// A's rows and B's columns are contiguous elements of `S`.
@@ -27,11 +24,11 @@ pub(super) unsafe fn dot<M: Mac, S: Element, const ROWS: usize, const COLS: usiz
             let mut sums = Sums::<M, ROWS, COLS>([[M::Isa::zero(); COLS]; ROWS], [M::Isa::zero(); ROWS]);
             for (mut a, mut b) in sweep.starts(at) {
                 for _ in 0..whole {
-                    sums.add::<S>(a, b, &lines, terms);
+                    sums.add::<S>(a, b, sweep.a_ahead, &lines, terms);
                     (a, b) = (a.add(terms * size_of::<S>()), b.add(terms * size_of::<S>()));
                 }
                 if rest > 0 {
-                    sums.add::<S>(a, b, &lines, rest);
+                    sums.add::<S>(a, b, sweep.a_ahead, &lines, rest);
                 }
             }
             let Sums(mut sums, excess) = sums;
@@ -55,6 +52,7 @@ impl<M: Mac, const ROWS: usize, const COLS: usize> Sums<M, ROWS, COLS> {
         &mut self,
         a: *const u8,
         b: *const u8,
+        ahead: isize,
         (rows, cols): &([isize; ROWS], [isize; COLS]),
         terms: usize,
     ) {
@@ -66,7 +64,7 @@ impl<M: Mac, const ROWS: usize, const COLS: usize> Sums<M, ROWS, COLS> {
             unroll!(j < COLS => columns[j] = M::Isa::xor(load_terms::<M, S>(b.offset(cols[j]), terms), bias));
             unroll!(i < ROWS => {
                 let row = load_terms::<M, S>(a.offset(rows[i]), terms);
-                prefetch::<false>(a.offset(rows[i]).wrapping_add(AHEAD));
+                prefetch::<false>(a.offset(rows[i]).wrapping_offset(ahead));
                 unroll!(j < COLS => sums[i][j] = M::mac(sums[i][j], row, columns[j]));
                 if M::BIASED {
                     excess[i] = M::mac(excess[i], row, bias);

@@ -8,7 +8,7 @@ use super::{
     activation::{activate_f32, activate_f64},
     matrix::{Matrix, copy_strided},
 };
-use crate::simd::{Isa, LINE};
+use crate::simd::{Isa, LINE, prefetch};
 
 /// The operands of the epilogue, from the same element on. Those that are absent are [`Matrix::ABSENT`].
 #[derive(Clone, Copy)]
@@ -81,7 +81,7 @@ pub(super) unsafe fn finish<I: Isa, T: Element>(epilogue: &Epilogue, mut sums: M
 #[inline(always)]
 unsafe fn combine<I: Isa, T: Element>(epilogue: &Epilogue, sums: Matrix, rows: usize, cols: usize) {
     let Epilogue { out, input, left, right, alpha, beta, activation } = *epilogue;
-    let lanes = I::BYTES / size_of::<T>();
+    let (lanes, rows_ahead) = (I::BYTES / size_of::<T>(), (512 / cols).clamp(1, 16));
     // SAFETY: the caller keeps the contract of `Finisher`.
     unsafe {
         let (alpha, beta) = (I::splat(T::from_f64(alpha)), I::splat(T::from_f64(beta)));
@@ -89,6 +89,7 @@ unsafe fn combine<I: Isa, T: Element>(epilogue: &Epilogue, sums: Matrix, rows: u
             let scale = if left.at.is_null() { alpha } else { I::mul::<T>(alpha, load::<I, T>(left.from(row, 0), 1)) };
             for col in (0..cols).step_by(lanes) {
                 let count = lanes.min(cols - col);
+                prefetch::<false>(out.from(row + rows_ahead, col).at);
                 let mut value = I::load_words(sums.from(row, 0).at.add(col * size_of::<T>()), count * size_of::<T>());
                 if T::DTYPE == DType::F32 && sums.dtype == DType::I32 {
                     value = I::i32_to_f32(value);

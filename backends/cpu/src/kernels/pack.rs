@@ -68,19 +68,15 @@ pub(super) unsafe fn load_terms<M: Mac, S: Element>(from: *const u8, count: usiz
 /// A [`Packer`] of `S` for `M`, which writes across lines or along them.
 #[inline(always)]
 pub(super) unsafe fn pack<M: Mac, S: Element, const ACROSS: bool>(job: &Pack) {
-    let (size, mut job) = (size_of::<S>() as isize, *job);
-    let (along, across) = (job.from.col == size, job.from.row == size);
-    for _ in 0..job.count {
-        // SAFETY: the caller keeps the contract of `Packer`.
-        unsafe {
-            match (ACROSS, along, across) {
-                (true, true, false) => Packing::<M, S, true, true>(job, PhantomData).transpose(),
-                (true, ..) => Packing::<M, S, false, true>(job, PhantomData).copy(),
-                (false, false, true) => Packing::<M, S, false, false>(job, PhantomData).transpose(),
-                (false, ..) => Packing::<M, S, true, false>(job, PhantomData).copy(),
-            }
+    let size = size_of::<S>() as isize;
+    // SAFETY: the caller keeps the contract of `Packer`.
+    unsafe {
+        match (ACROSS, job.from.col == size, job.from.row == size) {
+            (true, true, false) => Packing::<M, S, true, true>(*job, PhantomData).run(),
+            (true, ..) => Packing::<M, S, false, true>(*job, PhantomData).run(),
+            (false, false, true) => Packing::<M, S, false, false>(*job, PhantomData).run(),
+            (false, ..) => Packing::<M, S, true, false>(*job, PhantomData).run(),
         }
-        (job.from.at, job.to) = (job.from.at.wrapping_offset(job.from_next), job.to.wrapping_add(job.to_next));
     }
 }
 
@@ -91,6 +87,16 @@ struct Packing<M, S, const ALONG: bool, const ACROSS: bool>(Pack, PhantomData<(M
 
 impl<M: Mac, S: Element, const ALONG: bool, const ACROSS: bool> Packing<M, S, ALONG, ACROSS> {
     const LANES: usize = M::Isa::BYTES / size_of::<M::Sum>();
+
+    #[inline(always)]
+    unsafe fn run(mut self) {
+        for _ in 0..self.0.count {
+            // SAFETY: see the type.
+            unsafe { if ALONG == ACROSS { self.transpose() } else { self.copy() } }
+            self.0.from.at = self.0.from.at.wrapping_offset(self.0.from_next);
+            self.0.to = self.0.to.wrapping_add(self.0.to_next);
+        }
+    }
 
     /// The rows that are read, and the words in each.
     #[inline(always)]
@@ -171,7 +177,8 @@ impl<M: Mac, S: Element, const ALONG: bool, const ACROSS: bool> Packing<M, S, AL
     unsafe fn copy(&self) {
         let ((rows, words), (whole_rows, whole_words)) = (self.extents(), self.whole());
         let strided = self.source().0.col != size_of::<S>() as isize;
-        let ahead = (4096 / (words * size_of::<M::Sum>()).max(1)).clamp(2, 16);
+        // About 8 KB, which is what arrives from memory in the time of one request.
+        let ahead = (8192 >> (words * size_of::<M::Sum>()).max(1).ilog2()).clamp(2, 32);
         for row in 0..rows {
             let (to, mut place, mut word) = (self.0.to.wrapping_add(row * self.0.to_row), (0, 0), 0);
             // SAFETY: see the type.
@@ -203,7 +210,14 @@ impl<M: Mac, S: Element, const ALONG: bool, const ACROSS: bool> Packing<M, S, AL
                     if row + lanes <= whole_rows && word + lanes <= whole_words {
                         unroll!(i < Self::LANES => square[i] = self.read::<true>(row + i, word, false, lanes));
                         M::Isa::transpose::<M::Sum>(&mut square);
-                        unroll!(i < Self::LANES => M::Isa::store(to.add(i * self.0.to_row), square[i]));
+                        unroll!(i < Self::LANES => {
+                            let to = to.add(i * self.0.to_row);
+                            M::Isa::store(to, square[i]);
+                            // A's rows grow a line at a time, and are too many for the processor to follow.
+                            if !ACROSS {
+                                prefetch::<false>(to.wrapping_add(2 * LINE));
+                            }
+                        });
                     } else {
                         unroll!(i < Self::LANES => square[i] = self.read::<false>(row + i, word, false, lanes));
                         M::Isa::transpose::<M::Sum>(&mut square);

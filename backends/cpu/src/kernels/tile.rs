@@ -73,7 +73,8 @@ pub(crate) struct Sweep<'a> {
     pub(crate) a_position: isize,
     /// From the rows of B that one block column meets to the next one's.
     pub(crate) b_block: isize,
-    /// From where B is read to where it will be read soon.
+    /// From where A and B are read to where they will be read soon. Zero says that B is in the cache.
+    pub(crate) a_ahead: isize,
     pub(crate) b_ahead: isize,
     pub(crate) store: Store,
 }
@@ -137,6 +138,20 @@ pub(super) unsafe fn tile<M: Mac, const ROWS: usize, const VECTORS: usize>(sweep
     let mut at = run.first;
     // SAFETY: the caller keeps the contract of `TileKernel`.
     unsafe {
+        // A tiny tile's sums take less time than asking, for each, what else there is to do.
+        let bare = at.carry.is_null() && sweep.store.alpha == 1.0 && sweep.segments.len() == 1 && sweep.depth <= 16;
+        if VECTORS == 1 && M::TERMS == 1 && bare {
+            let (mut from, step) = (sweep.starts(at).next().expect("there is one"), *run.step);
+            let outs = clamped::<ROWS>(run.rows, sweep.down.out);
+            for _ in 0..run.count {
+                let mut sums = [[M::Isa::zero(); VECTORS]; ROWS];
+                add_words::<M, ROWS, VECTORS, true>(&mut sums, sweep, from, &rows, sweep.depth, last_bytes);
+                unroll!(i < ROWS => M::Isa::store_words(at.out.offset(outs[i]), sums[i][0], last_bytes));
+                from = (from.0.wrapping_offset(step.a), from.1.wrapping_offset(step.b));
+                at.out = at.out.wrapping_offset(step.out);
+            }
+            return;
+        }
         let mut start = [M::Isa::zero(); ROWS];
         for index in 0..run.count {
             if M::BIASED && (index == 0 || run.step.a != 0) {
@@ -147,8 +162,9 @@ pub(super) unsafe fn tile<M: Mac, const ROWS: usize, const VECTORS: usize>(sweep
             if VECTORS > 1 && sweep.depth * sweep.segments.len() >= 32 {
                 prefetch_sums(sweep, run, at, VECTORS * M::Isa::BYTES);
             }
-            // Only words of one term can be read where the caller has them. A packed B has whole vectors.
-            if M::TERMS == 1 && last_bytes < M::Isa::BYTES {
+            // Only words of one term can be read where the caller has them. A packed B has whole vectors, and is
+            // in the cache.
+            if M::TERMS == 1 && (last_bytes < M::Isa::BYTES || sweep.b_ahead != 0) {
                 accumulate::<M, ROWS, VECTORS, true>(&mut sums, sweep, at, &rows, last_bytes);
             } else {
                 accumulate::<M, ROWS, VECTORS, false>(&mut sums, sweep, at, &rows, last_bytes);
@@ -201,35 +217,56 @@ unsafe fn cancel_bias<M: Mac, const ROWS: usize>(
 }
 
 #[inline(always)]
-unsafe fn accumulate<M: Mac, const ROWS: usize, const VECTORS: usize, const PARTIAL: bool>(
+unsafe fn accumulate<M: Mac, const ROWS: usize, const VECTORS: usize, const UNPACKED: bool>(
     sums: &mut [[Vector<M>; VECTORS]; ROWS],
     sweep: &Sweep<'_>,
     at: Places<*mut u8>,
     rows: &[isize; ROWS],
     last_bytes: usize,
 ) {
-    let Sweep { a_step, b_step, b_ahead, depth, .. } = *sweep;
     for (mut a, mut b) in sweep.starts(at) {
-        for _ in 0..depth {
+        let mut left = sweep.depth;
+        while left > 0 {
+            // A may come from main memory. Each of its lines is asked for once, long before it is needed.
+            let words = left.min(LINE / size_of::<M::Sum>());
+            unroll!(i < ROWS => prefetch::<true>(a.wrapping_offset(sweep.a_ahead).wrapping_offset(rows[i])));
             // SAFETY: these are the tile's own words of A and B.
-            unsafe {
-                let mut row = [M::Isa::zero(); VECTORS];
-                unroll!(v < VECTORS => {
-                    let from = b.add(v * M::Isa::BYTES);
-                    let partial = PARTIAL && v == VECTORS - 1;
-                    row[v] = if partial { M::Isa::load_words(from, last_bytes) } else { M::Isa::load(from) };
-                    if VECTORS > 2 && (v * M::Isa::BYTES).is_multiple_of(LINE) {
-                        prefetch::<false>(from.wrapping_offset(b_ahead));
-                    }
-                });
-                unroll!(i < ROWS => {
-                    let word = broadcast::<M>(a.offset(rows[i]));
-                    unroll!(v < VECTORS => sums[i][v] = M::mac(sums[i][v], word, row[v]));
-                });
-            }
-            (a, b) = (a.wrapping_offset(a_step), b.wrapping_offset(b_step));
+            (a, b) = unsafe { add_words::<M, ROWS, VECTORS, UNPACKED>(sums, sweep, (a, b), rows, words, last_bytes) };
+            left -= words;
         }
     }
+}
+
+/// The inner loop. It returns where the next words of A and B are.
+#[inline(always)]
+unsafe fn add_words<M: Mac, const ROWS: usize, const VECTORS: usize, const UNPACKED: bool>(
+    sums: &mut [[Vector<M>; VECTORS]; ROWS],
+    sweep: &Sweep<'_>,
+    (mut a, mut b): (*const u8, *const u8),
+    rows: &[isize; ROWS],
+    words: usize,
+    last_bytes: usize,
+) -> (*const u8, *const u8) {
+    for _ in 0..words {
+        // SAFETY: the caller passes words of A and B.
+        unsafe {
+            let mut row = [M::Isa::zero(); VECTORS];
+            unroll!(v < VECTORS => {
+                let from = b.add(v * M::Isa::BYTES);
+                let partial = UNPACKED && v == VECTORS - 1;
+                row[v] = if partial { M::Isa::load_words(from, last_bytes) } else { M::Isa::load(from) };
+                if UNPACKED && VECTORS > 1 && (v * M::Isa::BYTES).is_multiple_of(LINE) {
+                    prefetch::<true>(from.wrapping_offset(sweep.b_ahead));
+                }
+            });
+            unroll!(i < ROWS => {
+                let word = broadcast::<M>(a.offset(rows[i]));
+                unroll!(v < VECTORS => sums[i][v] = M::mac(sums[i][v], word, row[v]));
+            });
+        }
+        (a, b) = (a.wrapping_offset(sweep.a_step), b.wrapping_offset(sweep.b_step));
+    }
+    (a, b)
 }
 
 /// Adds the carry to the leading `rows` of a tile, scales them and stores them.

@@ -16,10 +16,12 @@ use std::{ops::Range, slice, sync::Arc};
 use polygemm_core::{DType, Result, ops::ProductArgs};
 
 use super::{
-    blocking::{Blocking, Grid, Shape},
+    blocking::{Blocking, Grid},
     operands::{Operands, Shared, entry},
     parts,
     pattern::{DENSE, Pattern},
+    shape::Shape,
+    weights::PackedWeights,
 };
 use crate::{
     kernels::{Matrix, Pack, Places, Segment, Store, Sweep},
@@ -31,8 +33,11 @@ pub(super) struct Blocked {
     shape: Shape,
     blocking: Blocking,
     pattern: Option<Arc<Pattern>>,
+    weights: Option<Arc<PackedWeights>>,
     /// The first row of each range of rows, and then the end.
     cuts: Vec<usize>,
+    /// See [`Sweep::a_ahead`].
+    a_ahead: isize,
 }
 
 /// One thread's work on one product. Its unsafe methods need operands that are valid for the plan.
@@ -79,7 +84,12 @@ impl Blocked {
             ),
             None => (0..m).step_by(grid.rows).chain([m]).collect(),
         };
-        Self { shape, blocking, pattern, cuts }
+        Self { shape, blocking, pattern, weights: None, cuts, a_ahead: blocking.a_ahead(&shape) }
+    }
+
+    /// A dense product whose blocking takes the prepacked path.
+    pub(super) fn with_weights(shape: Shape, blocking: Blocking, weights: Arc<PackedWeights>) -> Self {
+        Self { weights: Some(weights), ..Self::new(shape, blocking, None) }
     }
 
     /// # Safety
@@ -101,7 +111,7 @@ impl Blocked {
                 if self.pattern.is_some() {
                     operands.a.at = args.a.cast_mut().cast();
                 }
-                let store = blocking.outlet.store(&operands.epilogue).filter(|_| splits == 1);
+                let store = blocking.outlet.store(args).filter(|_| splits == 1);
                 let (rows, cols) = (cuts[row]..cuts[row + 1], col..n.min(col + grid.cols));
                 let part = (splits > 1).then(|| self.part(callers, part));
                 let task = Task { plan: self, operands, rows, cols, scratch, store, part };
@@ -218,12 +228,17 @@ impl Task<'_> {
             self.plan;
         let (engine, b) = (tiling.engine, self.operands.b.from(pass.terms.start, cols.start));
         let (block, panel) = (b.row * *block_k as isize, b.col * tiling.width as isize);
+        let step = tiling.width * engine.word();
+        if let Some(weights) = &self.plan.weights {
+            let at = weights.panel(cols.start / tiling.width).wrapping_add(tiling.depth(pass.terms.start) * step);
+            let [step, panel] = [step, weights.panel_bytes].map(|bytes| bytes as isize);
+            return Panels { at, step, block: 0, panel, ahead: 0 };
+        }
         if !pack_b {
-            // A short pass is soon at the next panels, while a long one has far to go down.
-            let ahead = if pass.terms.len() * pass.columns.len() <= 32 { 2 * panel } else { 8 * b.row };
+            let ahead = self.plan.blocking.b_rows_ahead as isize * b.row;
             return Panels { at: b.at, step: if tiling.dot { b.col } else { b.row }, block, panel, ahead };
         }
-        let (depth, count, step) = (pass.terms.len(), pass.columns.len(), tiling.width * engine.word());
+        let (depth, count) = (pass.terms.len(), pass.columns.len());
         let (from, words) = (b.from(pass.columns.start * block_k, 0).transposed(), tiling.packed_depth(depth));
         let to_panel = count * words * step;
         let mut job =
@@ -238,7 +253,7 @@ impl Task<'_> {
         unsafe { (engine.pack_across)(&job) };
         let at = self.scratch.wrapping_sub(pass.columns.start * words * step);
         let [step, block, panel] = [step, words * step, to_panel].map(|bytes| bytes as isize);
-        Panels { at, step, block, panel, ahead: 8 * step }
+        Panels { at, step, block, panel, ahead: 0 }
     }
 
     /// Takes the sums of a band through a pass. `a` is the band's first row and the pass's first term in block 0.
@@ -253,7 +268,7 @@ impl Task<'_> {
         sums: Matrix,
     ) {
         let (Blocked { shape, blocking, .. }, epilogue) = (self.plan, &self.operands.epilogue);
-        let (tiling, word) = (&blocking.tiling, blocking.tiling.engine.word() as isize);
+        let tiling = &blocking.tiling;
         // Repeated columns can give a pass more blocks than there is room to pack, which then take turns.
         let (room, mut done) = (if blocking.pack_a { blocking.pass_columns } else { usize::MAX }, 0);
         loop {
@@ -275,6 +290,7 @@ impl Task<'_> {
                 a_block: shape.product.a.batch[1] as isize * a.dtype.size() as isize,
                 a_position: 0,
                 b_block: b.block,
+                a_ahead: self.plan.a_ahead,
                 b_ahead: b.ahead,
                 store: store.unwrap_or(Store::SUMS),
             };
@@ -288,17 +304,7 @@ impl Task<'_> {
             // SAFETY: the band lies inside the task.
             unsafe {
                 if blocking.pack_a {
-                    let pitch = blocking.a_pitch(shape);
-                    let kept = if blocking.keeps_a() { rows.start - self.rows.start } else { 0 };
-                    at.a = self.scratch.add(blocking.scratch.a + kept * pitch);
-                    if cols.start == self.cols.start || !blocking.keeps_a() {
-                        self.pack_segments(
-                            &sweep,
-                            Pack::new(a, [rows.len(), pass.terms.len()], sweep.depth, at.a, pitch),
-                        );
-                    }
-                    (sweep.down.a, sweep.a_step, sweep.a_block, sweep.a_position) =
-                        (pitch as isize, word, 0, (rows.len() * pitch) as isize);
+                    at.a = self.pack_a(&mut sweep, a, rows, pass.terms.len(), cols.start == self.cols.start);
                 }
                 tiling.cover(&sweep, at, &right, [rows.len(), cols.len()]);
             }
@@ -307,6 +313,29 @@ impl Task<'_> {
                 return;
             }
         }
+    }
+
+    /// Points a sweep at the packed form of its band of A, and makes that unless an earlier block of columns has.
+    unsafe fn pack_a(
+        &self,
+        sweep: &mut Sweep<'_>,
+        a: Matrix,
+        rows: &Range<usize>,
+        terms: usize,
+        first_cols: bool,
+    ) -> *mut u8 {
+        let Blocked { shape, blocking, .. } = self.plan;
+        let (engine, pitch, keeps) = (blocking.tiling.engine, blocking.a_pitch(shape), blocking.keeps_a());
+        let to = self
+            .scratch
+            .wrapping_add(blocking.scratch.a + if keeps { (rows.start - self.rows.start) * pitch } else { 0 });
+        if first_cols || !keeps {
+            // SAFETY: the rows are the task's, and the plan has room for them.
+            unsafe { self.pack_segments(sweep, Pack::new(a, [rows.len(), terms], sweep.depth, to, pitch)) };
+        }
+        (sweep.down.a, sweep.a_step) = (pitch as isize, engine.word() as isize);
+        (sweep.a_block, sweep.a_position) = (0, (rows.len() * pitch) as isize);
+        to
     }
 
     /// Packs the sweep's segments one after another. `job` describes that for block 0.

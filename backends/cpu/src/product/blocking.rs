@@ -1,9 +1,10 @@
 //! Choosing how the blocked driver cuts a problem into tasks, and a task into blocks that fit the caches.
 
-use polygemm_core::ops::{Layout, Product};
+use polygemm_core::ops::Product;
 
 use super::{
     operands::{Outlet, pitch},
+    shape::Shape,
     tiling::Tiling,
 };
 use crate::{
@@ -16,52 +17,13 @@ use crate::{
 /// The most rows and columns of a task, which bound its scratch memory.
 const TASK_SIDE: usize = 1056;
 
-/// A product, and the blocks of its A. A dense A is one block.
-#[derive(Clone, Copy)]
-pub(super) struct Shape {
-    pub(super) product: Product,
-    pub(super) sparse: bool,
-    pub(super) block: [usize; 2],
-    /// The mean number of blocks in a block row.
-    pub(super) row_blocks: f64,
-}
-
-impl Shape {
-    pub(super) fn dense(product: Product) -> Self {
-        Self { product, sparse: false, block: [product.m as usize, product.k as usize], row_blocks: 1.0 }
-    }
-
-    /// Whether A's rows, and its columns, are contiguous inside a block.
-    pub(super) fn a_contiguous(&self) -> [bool; 2] {
-        contiguous(&self.product.a, self.block)
-    }
-
-    /// Whether B's columns, and its rows, are contiguous.
-    pub(super) fn b_contiguous(&self) -> [bool; 2] {
-        contiguous(&self.product.b.transposed(), [self.product.n as usize, self.product.k as usize])
-    }
-
-    /// Whether a microkernel can read A where it is.
-    pub(super) fn a_is_words(&self, engine: &Engine) -> bool {
-        let whole_words = self.a_contiguous()[0] && self.block[1].is_multiple_of(engine.terms);
-        engine.is_verbatim() && (engine.terms == 1 || whole_words)
-    }
-
-    /// Whether a microkernel can read B where it is.
-    pub(super) fn b_is_words(&self, engine: &Engine) -> bool {
-        engine.is_verbatim() && engine.terms == 1 && self.b_contiguous()[1]
-    }
-}
-
-fn contiguous(layout: &Layout, [rows, cols]: [usize; 2]) -> [bool; 2] {
-    [layout.col == 1 || cols <= 1, layout.row == 1 || rows <= 1]
-}
-
 /// The ways through the blocked driver.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Path {
     /// A deep block of B is packed into the second-level cache, and all rows of A pass it.
     Packed,
+    /// The same, but with a B that was packed beforehand.
+    Prepacked,
     /// The same, but with B read where it is.
     Direct,
     /// For few rows of A: B is read once, a few whole rows at a time, as the prefetchers like it.
@@ -77,6 +39,8 @@ pub(super) struct Blocking {
     pub(super) outlet: Outlet,
     pub(super) pack_a: bool,
     pub(super) pack_b: bool,
+    /// How many rows ahead a B that is not packed is prefetched.
+    pub(super) b_rows_ahead: usize,
     /// A pass takes this many block columns, and this many terms of each.
     pub(super) pass_columns: usize,
     pub(super) pass_terms: usize,
@@ -120,6 +84,12 @@ fn cache_budget() -> usize {
     PROCESSOR.caches.get(1).map_or(256 << 10, |bytes| bytes / 2).clamp(128 << 10, 512 << 10)
 }
 
+/// Whether lines this many bytes apart can be read in place again and again. Beyond this they crowd into a few of the
+/// cache's sets, and each takes an entry of the TLB.
+fn is_compact(stride: usize, lines: usize) -> bool {
+    stride <= 8 * LINE || lines <= 64 || stride.saturating_mul(lines) <= cache_budget() / 2
+}
+
 /// The size of equal parts of `length` that are multiples of `unit`, and at most `most` if that is one too.
 fn even(length: usize, most: usize, unit: usize) -> usize {
     length.div_ceil(length.div_ceil(most).max(1)).next_multiple_of(unit).max(unit)
@@ -134,10 +104,12 @@ pub(super) fn worth(cycles: f64) -> (usize, f64) {
 impl Blocking {
     /// The fastest blocking that takes this path, if the path can serve the problem.
     pub(super) fn new(engine: &'static Engine, shape: &Shape, path: Path) -> Option<Self> {
-        let (Product { m, n, k, a, .. }, [block_m, block_k]) = (shape.product, shape.block);
-        let ([m, n, k], dot, word) = ([m, n, k].map(|length| length as usize), path == Path::Dot, engine.word());
+        let ([m, n, k], [block_m, block_k]) = (shape.lengths(), shape.block);
+        let (dot, word) = (path == Path::Dot, engine.word());
         let serves = match path {
             Path::Packed => true,
+            // Widened weights would be more bytes to read at every call.
+            Path::Prepacked => engine.is_verbatim(),
             Path::Direct => shape.b_is_words(engine),
             Path::Stream => !shape.sparse && m <= 64 && k > 64 && shape.b_contiguous()[1],
             Path::Dot => !engine.dots.is_empty() && n <= 32 && shape.a_contiguous()[0] && shape.b_contiguous()[0],
@@ -145,47 +117,55 @@ impl Blocking {
         if !serves {
             return None;
         }
-        let tiling = Tiling::best(engine, dot, block_m, n);
-        let (height, budget) = (tiling.height(tiling.width), cache_budget());
+        // Calls of any number of rows share one packed copy.
+        let tiling = Tiling::best(engine, dot, if path == Path::Prepacked { TASK_SIDE } else { block_m }, n);
+        let budget = cache_budget();
         let pack_b = path == Path::Packed || (path == Path::Stream && !shape.b_is_words(engine));
-        // Words that are far apart would each take a line, and those lines would share a few cache sets.
-        let scattered = a.col.unsigned_abs() as usize * word > 8 * LINE && block_k > 64 && path != Path::Stream;
-        // A tile register loads rows that straddle lines at half speed, which adds up if many panels use them.
-        let reloaded = engine.granule > 1 && n > 4 * tiling.width && !shape.sparse;
-        let pack_a = !dot && (!shape.a_is_words(engine) || scattered || reloaded);
-
-        let panel_words = budget / (tiling.width * word);
         let most_words = match path {
-            Path::Stream => 32,
+            // Each pass adds to all the sums, and each row of B in it is one more stream from memory.
+            Path::Stream => {
+                if m <= 4 {
+                    32
+                } else {
+                    64
+                }
+            }
             Path::Dot => k.max(1).next_multiple_of(64),
-            Path::Direct if shape.sparse && !pack_a => k.next_multiple_of(64),
+            Path::Direct if shape.sparse && shape.a_is_words(engine) => k.next_multiple_of(64),
             // A sparse row has few terms in a pass, so its passes are as long as one panel allows.
-            _ if shape.sparse => (2 * panel_words).min(4096),
-            _ => (budget / 256 / word).max(1024 / word),
+            _ if shape.sparse => (2 * budget / (tiling.width * word)).min(4096),
+            // Many rows make few passes worth the most, and few rows make wide reads of B so.
+            _ => (budget / word / (if m >= 512 { 128 } else { 256 }).min(2 * n.next_multiple_of(tiling.width)))
+                .clamp(1024 / word, 4096),
         };
-        let unit = 16 * engine.terms;
-        let pass_terms = if block_k > most_words * engine.terms {
-            even(block_k, most_words * engine.terms, unit)
-        } else {
-            block_k.max(1)
-        };
+        let (most_terms, unit) = (most_words * engine.terms, 16 * engine.terms);
+        let pass_terms = if block_k > most_terms { even(block_k, most_terms, unit) } else { block_k.max(1) };
         let (columns, segment_words) = ((k / block_k.max(1)).max(1), tiling.packed_depth(pass_terms));
         let pass_columns = if pass_terms < block_k { 1 } else { even(columns, (most_words / segment_words).max(1), 1) };
         let panels = (budget / (pass_columns * segment_words * tiling.width * word)).max(1);
 
-        let group = if engine.granule > 1 { 96 } else { 48 };
+        let compact = is_compact(shape.product.a.col.unsigned_abs() as usize * word, pass_terms);
+        // A tile register loads rows that straddle lines at half speed, which adds up if many panels use them.
+        let reloaded = engine.granule > 1 && n > 4 * tiling.width && !shape.sparse;
+        let pack_a = !dot && (!shape.a_is_words(engine) || !compact || reloaded);
+        let group = if dot { 192 } else { 96 };
         let whole_blocks = shape.sparse && block_m <= 96;
         let mut blocking = Self {
             tiling,
             outlet: Outlet::new(&tiling, &shape.product),
             pack_a,
             pack_b,
+            b_rows_ahead: match path {
+                Path::Stream => pass_terms,
+                _ if shape.sparse || k * n * word <= budget => 0,
+                _ => 16,
+            },
             pass_columns,
             pass_terms,
             many_passes: pass_columns < columns || pass_terms < block_k,
             block_cols: if dot { n.next_multiple_of(tiling.width) } else { panels * tiling.width },
             group_rows: if whole_blocks { (group / block_m).max(1) * block_m } else { group },
-            row_unit: if whole_blocks { block_m } else { height },
+            row_unit: if whole_blocks { block_m } else { engine.granule.max(4) },
             grid: Grid::default(),
             scratch: Regions::default(),
             cycles: f64::INFINITY,
@@ -196,8 +176,7 @@ impl Blocking {
 
     /// Tries ever finer cuts along each axis, and keeps the one that is over soonest.
     fn choose_grid(&mut self, shape: &Shape, path: Path) {
-        let Product { m, n, k, .. } = shape.product;
-        let ([m, n, k], entries) = ([m, n, k].map(|length| length as usize), shape.product.count() as f64);
+        let ([m, n, k], entries) = (shape.lengths(), shape.product.count() as f64);
         let (threads, handover) = worth(entries * self.task_cycles(shape, path, [m, n, k]));
         let widest = if shape.sparse {
             self.block_cols.min(TASK_SIDE)
@@ -233,7 +212,7 @@ impl Blocking {
                 let tasks = entries * (m.div_ceil(rows) * n.div_ceil(cols) * splits) as f64;
                 let task = self.task_cycles(shape, path, [rows.min(m), cols.min(n), terms.min(k)]);
                 // Cores never run quite evenly, so a part of one task goes to waiting for the slowest.
-                let rounds = (tasks / threads as f64).ceil() + if threads > 1 { 0.1 } else { 0.0 };
+                let rounds = (tasks / threads as f64).ceil() + if threads > 1 { 0.06 } else { 0.0 };
                 let reduction = if splits > 1 { 1000.0 + 0.5 * entries * (splits * m * n) as f64 } else { 0.0 };
                 let cycles = handover + rounds * task + reduction;
                 if cycles < best.cycles {
@@ -261,23 +240,35 @@ impl Blocking {
             (cols.div_ceil(self.block_cols) as f64, [rows, cols, k].map(|length| length as f64));
         let mut sums = rows / band as f64 * (tiling.cycles(band, cols, terms, passes) + 40.0 * passes * col_blocks);
 
-        let bytes = engine.input.size() as f64;
-        let b = if self.pack_b {
-            tiling.packing_cycles(width, k * (terms / (segments * depth.max(1) as f64)), shape.b_contiguous(), true)
-        } else {
-            // Rows that are not one compact panel straddle lines, crowd cache sets and defeat the prefetchers.
-            let compact = shape.product.b.row.unsigned_abs() as f64 * bytes <= (8 * LINE) as f64;
-            let (small, first_read) = (k * width * bytes <= 16384.0, k.min(rows * terms) * width * bytes / 32.0);
-            sums *= if path == Path::Direct && !compact && !small { 1.4 } else { 1.04 };
-            first_read * if path == Path::Direct && !compact && !small { 3.0 } else { 1.0 }
+        let (bytes, [_, n, all_terms]) = (engine.input.size() as f64, shape.lengths());
+        // An operand that is larger than the cache has to be waited for.
+        let remoteness = |lines: usize| {
+            if lines.saturating_mul(all_terms) as f64 * bytes > cache_budget() as f64 { 2.0 } else { 1.0 }
         };
-        let a_read = col_blocks * rows * terms * bytes / 40.0;
+        let b = if self.pack_b {
+            // Memory delivers short pieces of long rows slowly.
+            let is_piecemeal =
+                shape.b_contiguous()[1] && path != Path::Stream && n * all_terms * engine.input.size() > 8 << 20;
+            let padded = k * depth.next_multiple_of(step) as f64 / depth.max(1) as f64;
+            remoteness(n) * tiling.packing_cycles(width, padded, shape.b_contiguous(), true)
+                + if is_piecemeal { 60.0 * k * col_blocks } else { 0.0 }
+        } else {
+            let stride = shape.product.b.row.unsigned_abs() as usize * engine.word();
+            if path == Path::Direct && !is_compact(stride, self.pass_columns * self.pass_terms) {
+                sums *= 1.4 - 0.4 * (tiling.height(tiling.width) as f64 / rows).min(1.0);
+            } else if path != Path::Prepacked {
+                // Its rows may straddle lines.
+                sums *= 1.01;
+            }
+            k.min(rows * terms) * width * bytes / 32.0
+        };
+        let band_packing = tiling.packing_cycles(band as f64, depth as f64, shape.a_contiguous(), false);
         let a = if self.pack_a {
-            segments * rows / band as f64
-                * tiling.packing_cycles(band as f64, depth as f64, shape.a_contiguous(), false)
+            segments * rows / band as f64 * band_packing * remoteness(shape.product.m as usize)
         } else {
             0.0
         };
+        let a_read = col_blocks * rows * terms * bytes / 40.0;
         250.0 + sums + a + a_read + b + outlet.cycles(tiling, rows, width)
     }
 
@@ -285,6 +276,21 @@ impl Blocking {
     pub(super) fn a_pitch(&self, shape: &Shape) -> usize {
         let (engine, words) = (self.tiling.engine, self.tiling.depth(self.pass_terms));
         if shape.sparse { words * engine.word() } else { pitch(engine, words) }
+    }
+
+    /// Bytes from where the kernel reads A to where it will be a little later: the next strip, or the next block row.
+    pub(super) fn a_ahead(&self, shape: &Shape) -> isize {
+        let (a, size) = (&shape.product.a, self.tiling.engine.input.size() as isize);
+        let height = self.tiling.height(self.tiling.width);
+        if self.pack_a {
+            (height * self.a_pitch(shape)) as isize
+        } else if shape.sparse {
+            a.batch[1] as isize * size * shape.row_blocks.ceil() as isize
+        } else if self.tiling.dot {
+            2048
+        } else {
+            height as isize * a.row as isize * size
+        }
     }
 
     /// Whether a pass keeps all the packed rows of A, because several blocks of B meet them.

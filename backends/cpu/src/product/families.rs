@@ -1,6 +1,6 @@
 //! The candidates: a dense and a sparse family for each instruction set, ranked together by their estimated cycles.
 
-use std::fmt;
+use std::{ffi::c_void, fmt};
 
 use polygemm_core::{
     DType, Family, Handle, Kernel, Offer, Registry, Request, Result, Schedules,
@@ -10,14 +10,16 @@ use polygemm_core::{
 
 use super::{
     blocked::Blocked,
-    blocking::{Blocking, Path, Shape},
+    blocking::{Blocking, Path},
     library::MatrixMultiply,
     pattern::Pattern,
+    shape::Shape,
     small::Small,
+    weights::PackedWeights,
 };
 use crate::{
     Cpu,
-    kernels::{Engine, engines},
+    kernels::{Engine, Matrix, engines},
     processor::{Level, PROCESSOR},
 };
 
@@ -29,7 +31,7 @@ const WORTH_TIMING: f64 = 4.0;
 
 pub(crate) fn register(registry: &mut Registry<Cpu>) {
     for &level in &PROCESSOR.levels {
-        registry.add(Dense(level));
+        registry.add(Dense { level, weights: Schedules::default() });
         registry.add(Sparse { level, name: format!("{}-bsr", level.name()), patterns: Schedules::default() });
     }
     registry.add(MatrixMultiply);
@@ -92,17 +94,34 @@ fn offers(configs: impl Iterator<Item = Config>) -> Vec<Offer<Config>> {
     configs.into_iter().map(|config| Offer { rank: rank_of(config.cycles()), config }).collect()
 }
 
-struct Dense(Level);
+struct Dense {
+    level: Level,
+    weights: Schedules,
+}
+
+impl Dense {
+    /// The plan that reads a packed copy of a constant B, if the engine keeps one.
+    fn prepacked(&self, engine: &'static Engine, shape: Shape, id: u64, b: *const c_void) -> Result<Option<Blocked>> {
+        let Some(blocking) = Blocking::new(engine, &shape, Path::Prepacked) else { return Ok(None) };
+        let (product, tiling) = (&shape.product, &blocking.tiling);
+        // SAFETY: the host passes the argument of this operand, which has no batch.
+        let pack = || unsafe {
+            let b = Matrix::entry(b, &product.b, product.dtype, [0, 0]);
+            PackedWeights::new(tiling, b, [product.k as usize, product.n as usize])
+        };
+        Ok(Some(Blocked::with_weights(shape, blocking, self.weights.get(id, tiling.width as u64, pack)?)))
+    }
+}
 
 impl Family<Cpu, GemmProblem> for Dense {
     type Config = Config;
 
     fn name(&self) -> &str {
-        self.0.name()
+        self.level.name()
     }
 
     fn offers(&self, _: &Cpu, problem: &GemmProblem) -> Vec<Offer<Config>> {
-        let Some(engine) = engine(self.0, problem.dtype) else { return Vec::new() };
+        let Some(engine) = engine(self.level, problem.dtype) else { return Vec::new() };
         let both = [(problem.product, false), (problem.product.transposed(), true)];
         offers(both.into_iter().flat_map(|(product, swapped)| configs(engine, Shape::dense(product), swapped)))
     }
@@ -110,17 +129,19 @@ impl Family<Cpu, GemmProblem> for Dense {
     fn prepare(
         &self,
         _: &Cpu,
-        _: &Request<'_, GemmProblem>,
+        request: &Request<'_, GemmProblem>,
         config: Config,
     ) -> Result<Box<dyn Kernel<Cpu, GemmProblem>>> {
-        Ok(match config.way {
-            Way::Small(small) => Box::new(Prepared { plan: small, swapped: config.swapped, run: Small::run }),
-            Way::Blocked(shape, blocking) => Box::new(Prepared {
-                plan: Blocked::new(shape, blocking, None),
-                swapped: config.swapped,
-                run: Blocked::run,
-            }),
-        })
+        let (Config { swapped, way, .. }, structure) = (config, request.structure);
+        let (shape, blocking) = match way {
+            Way::Small(plan) => return Ok(Box::new(Prepared { plan, swapped, run: Small::run })),
+            Way::Blocked(shape, blocking) => (shape, blocking),
+        };
+        let constant = if swapped { structure.a } else { structure.b };
+        let wanted = blocking.pack_b && !constant.is_null();
+        let plan = if wanted { self.prepacked(blocking.tiling.engine, shape, structure.id, constant)? } else { None };
+        let plan = plan.unwrap_or_else(|| Blocked::new(shape, blocking, None));
+        Ok(Box::new(Prepared { plan, swapped, run: Blocked::run }))
     }
 }
 

@@ -7,8 +7,10 @@ mod families;
 mod library;
 mod operands;
 mod pattern;
+mod shape;
 mod small;
 mod tiling;
+mod weights;
 
 pub(crate) use families::register;
 

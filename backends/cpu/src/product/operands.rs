@@ -96,6 +96,8 @@ pub(super) struct Outlet {
     engine: &'static Engine,
     /// Whether the microkernel can write the output, given the right alpha and beta.
     direct: bool,
+    has_input: bool,
+    narrow: bool,
     /// Whether it always does, and unfinished sums can wait there too, so that none need scratch memory.
     pub(super) in_place: bool,
     /// Whether the output's columns are contiguous and not its rows, so that sums are transposed first.
@@ -109,17 +111,18 @@ impl Outlet {
         let fusible =
             !tiling.dot && (out.layout.col == 1 || *n == 1) && !out.is_scaled() && out.activation == Activation::None;
         let (wide, plain) = (out.dtype == engine.sum, out.input == Input::None);
-        let direct = fusible && (wide || (plain && engine.narrow == Some(out.dtype)));
-        Self { engine, direct, in_place: fusible && wide && plain, flipped }
+        let direct =
+            fusible && if plain { wide || engine.narrow == Some(out.dtype) } else { wide && out.input_layout.col == 1 };
+        Self { engine, direct, has_input: !plain, narrow: !wide, in_place: fusible && wide && plain, flipped }
     }
 
     /// How the microkernel stores a call's results, unless they need [`finish`](Self::finish).
     ///
     /// Any input is then the carry that the sums start from.
     #[inline]
-    pub(super) fn store(&self, Epilogue { out, input, alpha, beta, .. }: &Epilogue) -> Option<Store> {
-        let carried = input.at.is_null() || (*alpha == 1.0 && *beta == 1.0 && input.col == out.col);
-        (self.direct && carried).then_some(Store { alpha: *alpha, narrow: out.dtype != self.engine.sum })
+    pub(super) fn store(&self, &ProductArgs { alpha, beta, .. }: &ProductArgs) -> Option<Store> {
+        (self.direct && (!self.has_input || (alpha == 1.0 && beta == 1.0)))
+            .then_some(Store { alpha, narrow: self.narrow })
     }
 
     /// Bytes from one row of `cols` sums to the next. A single column is contiguous, and so is its own transpose.
@@ -164,7 +167,8 @@ impl Outlet {
             (_, false) => vectors(rows, cols),
             _ if cols == 1.0 => vectors(cols, rows),
             _ => {
-                vectors(cols, rows) + tiling.packing_cycles(cols, rows * self.engine.terms as f64, [false, true], false)
+                2.0 * vectors(cols, rows)
+                    + tiling.packing_cycles(cols, rows * self.engine.terms as f64, [false, true], false)
             }
         }
     }

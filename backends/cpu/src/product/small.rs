@@ -3,14 +3,16 @@
 use std::{ops::Range, ptr};
 
 use polygemm_core::{
-    Result,
-    ops::{Product, ProductArgs},
+    DType, Result,
+    ops::{Input, Layout, Product, ProductArgs},
 };
 
 use super::{
-    blocking::{Shape, worth},
+    blocking::worth,
     operands::{Operands, Outlet, Shared, entry},
+    parts,
     pattern::DENSE,
+    shape::Shape,
     tiling::Tiling,
 };
 use crate::{
@@ -21,16 +23,34 @@ use crate::{
 
 /// The most words of any one matrix.
 const MOST_WORDS: u64 = 8192;
-/// Bytes of scratch memory that the products of a group share, so that it stays in the first-level cache.
-const GROUP_BYTES: usize = 8192;
+/// Bytes that the products of a group may take up, so that they stay in the first-level cache.
+const GROUP_BYTES: usize = 20 << 10;
+
+/// The strides of a group's kernels, for one place that their sums can go to.
+struct Route {
+    sweep: Sweep<'static>,
+    /// From one product to the next, and from one panel to the next.
+    next: Places<isize>,
+    right: Places<isize>,
+}
+
+struct Tile {
+    kernel: TileKernel,
+    row: usize,
+    panel: usize,
+    rows: usize,
+    cols: usize,
+}
 
 /// A batch of small products that is ready to run.
 pub(super) struct Small {
     product: Product,
     tiling: Tiling,
     outlet: Outlet,
-    /// The kernel, if one tile covers a product.
-    single: Option<TileKernel>,
+    /// The tiles that cover a product. Each is run on a whole group at once.
+    tiles: Vec<Tile>,
+    /// To scratch memory, and straight to the output.
+    routes: [Route; 2],
     /// Bytes of one product's packed A, packed B and sums. Zero stands for one that is used where it is.
     a_bytes: usize,
     b_bytes: usize,
@@ -40,6 +60,45 @@ pub(super) struct Small {
     per_task: usize,
     threads: usize,
     pub(super) cycles: f64,
+}
+
+impl Route {
+    fn both(product: &Product, tiling: &Tiling, outlet: &Outlet, packed: [usize; 3], group: usize) -> [Self; 2] {
+        let (Product { dtype, a, b, out, .. }, engine, k) = (product, tiling.engine, product.k as usize);
+        let [a_bytes, b_bytes, sums_bytes] = packed.map(|bytes| bytes as isize);
+        let [word, width, depth] = [engine.word(), tiling.width, tiling.depth(k)].map(|value| value as isize);
+        // Each operand's steps down, across and to the next product.
+        let steps = |layout: &Layout, dtype: DType| {
+            [layout.row, layout.col, layout.batch[1]].map(|step| step as isize * dtype.size() as isize)
+        };
+        let (mut a, mut b) = (steps(a, *dtype), steps(b, *dtype));
+        a = if a_bytes > 0 { [depth * word, word, a_bytes] } else { [a[0], a[1] * engine.terms as isize, a[2]] };
+        if b_bytes > 0 {
+            b = [width * word, tiling.packed_depth(k) as isize * word, b_bytes];
+        }
+        let ahead = group.min(8) as isize;
+        let route = |carry: [isize; 3], out: [isize; 3], narrow| Self {
+            sweep: Sweep {
+                down: Places { a: a[0], b: 0, carry: carry[0], out: out[0] },
+                a_step: a[1],
+                b_step: b[0],
+                depth: depth as usize,
+                segments: DENSE,
+                a_block: 0,
+                a_position: 0,
+                b_block: 0,
+                a_ahead: ahead * a[2],
+                b_ahead: if b_bytes > 0 { 0 } else { ahead * b[2] },
+                store: Store { narrow, ..Store::SUMS },
+            },
+            next: Places { a: a[2], b: b[2], carry: carry[2], out: out[2] },
+            right: Places { a: 0, b: b[1] * width, carry: carry[1] * width, out: out[1] * width },
+        };
+        [
+            route([0; 3], [outlet.sums_pitch(product.n as usize) as isize, word, sums_bytes], false),
+            route(steps(&out.input_layout, out.dtype), steps(&out.layout, out.dtype), out.dtype != engine.sum),
+        ]
+    }
 }
 
 impl Small {
@@ -59,7 +118,13 @@ impl Small {
         let b_bytes =
             lines(!shape.b_is_words(engine), n.next_multiple_of(tiling.width) * tiling.packed_depth(k) * word);
         let sums_bytes = lines(!outlet.in_place, m * outlet.sums_pitch(n));
-        let single = (n <= tiling.width && m <= tiling.height(n)).then(|| tiling.kernel(m, n).1);
+        let tiles = parts(0..n, tiling.width).enumerate().flat_map(|(panel, cols)| {
+            parts(0..m, tiling.height(cols.len())).map(move |strip| {
+                let (rows, cols) = (strip.len(), cols.len());
+                Tile { kernel: tiling.kernel(rows, cols).1, row: strip.start, panel, rows, cols }
+            })
+        });
+        let tiles: Vec<_> = tiles.collect();
 
         let packing = |bytes: usize, lines: usize, contiguous, across| {
             if bytes == 0 { 0.0 } else { 20.0 + tiling.packing_cycles(lines as f64, k as f64, contiguous, across) }
@@ -72,13 +137,26 @@ impl Small {
         let (threads, handover) = worth(each * count as f64);
         let (threads, setup) = (threads.min(count), if engine.granule > 1 { 300.0 } else { 0.0 });
         let cycles = setup + each * count.div_ceil(threads) as f64 + if threads > 1 { handover } else { 0.0 };
-        let group = if product.is_indirect() {
-            1
-        } else {
-            GROUP_BYTES.checked_div(a_bytes + b_bytes + sums_bytes).unwrap_or(count).max(1)
-        };
+        // With more than one tile the operands themselves have to stay in the cache too.
+        let revisited = if tiles.len() > 1 { (m + n) * k * engine.input.size() } else { 0 };
+        let fitting = GROUP_BYTES.checked_div(a_bytes + b_bytes + sums_bytes + revisited).unwrap_or(count);
+        let group = if product.is_indirect() { 1 } else { fitting.max(1) };
         let per_task = if threads > 1 { count.div_ceil(16 * threads) } else { count };
-        Some(Self { product, tiling, outlet, single, a_bytes, b_bytes, sums_bytes, group, per_task, threads, cycles })
+        let routes = Route::both(&product, &tiling, &outlet, [a_bytes, b_bytes, sums_bytes], group);
+        Some(Self {
+            product,
+            tiling,
+            outlet,
+            tiles,
+            routes,
+            a_bytes,
+            b_bytes,
+            sums_bytes,
+            group,
+            per_task,
+            threads,
+            cycles,
+        })
     }
 
     /// # Safety
@@ -121,64 +199,43 @@ impl Small {
     unsafe fn run_group(&self, args: &ProductArgs, first: [usize; 2], count: usize, scratch: *mut u8) {
         let Self { product, tiling, outlet, a_bytes, b_bytes, sums_bytes, .. } = self;
         let ([m, n, k], engine) = ([product.m, product.n, product.k].map(|length| length as usize), tiling.engine);
-        let (word, depth, width) = (engine.word(), tiling.depth(k), tiling.width as isize);
-        let [a_next, b_next] =
-            [&product.a, &product.b].map(|layout| layout.batch[1] as isize * engine.input.size() as isize);
-        let [input_next, out_next] = [&product.out.input_layout, &product.out.layout]
-            .map(|layout| layout.batch[1] as isize * product.out.dtype.size() as isize);
+        let (out, store) = (&product.out, outlet.store(args));
+        let Route { sweep, next, right } = &self.routes[usize::from(store.is_some())];
         // SAFETY: the caller vouches for the products, and the scratch memory has room for a group.
         unsafe {
-            let Operands { mut a, mut b, epilogue } = Operands::new(product, args, first);
-            let mut next = Places { a: a_next, b: b_next, carry: input_next, out: out_next };
-            let (mut a_step, mut b_panel) = (a.col * engine.terms as isize, b.col * width);
+            let operand = |base, layout| Matrix::entry(base, layout, product.dtype, first);
+            let (a, b) = (operand(args.a, &product.a), operand(args.b, &product.b));
+            let mut at = Places { a: a.at, b: b.at, carry: ptr::null_mut(), out: ptr::null_mut() };
+            let from_next = |layout: &Layout| layout.batch[1] as isize * product.dtype.size() as isize;
             if *a_bytes > 0 {
-                let job = Pack::new(a, [m, k], depth, scratch, depth * word);
-                (engine.pack_along)(&Pack { count, from_next: a_next, to_next: *a_bytes, ..job });
-                (a, a_step, next.a) = (Matrix::rows(job.to, engine.sum, job.to_row), word as isize, *a_bytes as isize);
+                at.a = scratch;
+                let job = Pack::new(a, [m, k], sweep.depth, at.a, sweep.down.a as usize);
+                (engine.pack_along)(&Pack { count, from_next: from_next(&product.a), to_next: *a_bytes, ..job });
             }
             if *b_bytes > 0 {
-                let to = scratch.add(count * a_bytes);
-                let job = Pack::new(b.transposed(), [n, k], tiling.packed_depth(k), to, tiling.width * word);
-                let to_panel = job.words * job.to_row;
-                (engine.pack_across)(&Pack {
-                    count,
-                    from_next: b_next,
-                    to_next: *b_bytes,
-                    to_panel,
-                    bias: engine.bias,
-                    ..job
-                });
-                (b, b_panel, next.b) = (Matrix::rows(to, engine.sum, job.to_row), to_panel as isize, *b_bytes as isize);
+                at.b = scratch.add(count * a_bytes);
+                let job = Pack::new(b.transposed(), [n, k], tiling.packed_depth(k), at.b, sweep.b_step as usize);
+                let job = Pack { to_panel: right.b as usize, bias: engine.bias, ..job };
+                (engine.pack_across)(&Pack { count, from_next: from_next(&product.b), to_next: *b_bytes, ..job });
             }
-            let (store, mut carry, mut out) = (outlet.store(&epilogue), epilogue.input, epilogue.out);
             if store.is_none() {
-                let sums = Matrix::rows(scratch.add(count * (a_bytes + b_bytes)), engine.sum, outlet.sums_pitch(n));
-                (carry, out, next.carry, next.out) = (Matrix::ABSENT, sums, 0, *sums_bytes as isize);
-            }
-            let sweep = Sweep {
-                down: Places { a: a.row, b: 0, carry: carry.row, out: out.row },
-                a_step,
-                b_step: b.row,
-                depth,
-                segments: DENSE,
-                a_block: 0,
-                a_position: 0,
-                b_block: 0,
-                b_ahead: next.b,
-                store: store.unwrap_or(Store::SUMS),
-            };
-            let at = Places { a: a.at, b: b.at, carry: carry.at, out: out.at };
-            if let Some(kernel) = self.single {
-                kernel(&sweep, &Run { first: at, step: &next, count, rows: m, cols: n });
+                at.out = scratch.add(count * (a_bytes + b_bytes));
             } else {
-                let right = Places { a: 0, b: b_panel, carry: carry.col * width, out: out.col * width };
-                (0..count).for_each(|index| tiling.cover(&sweep, at.advanced(&next, index), &right, [m, n]));
+                at.out = Matrix::entry(args.out, &out.layout, out.dtype, first).at;
+                if out.input != Input::None {
+                    at.carry = Matrix::entry(args.input, &out.input_layout, out.dtype, first).at;
+                }
+            }
+            let scaled = store.filter(|store| store.alpha != 1.0).map(|store| Sweep { store, ..*sweep });
+            for &Tile { kernel, row, panel, rows, cols } in &self.tiles {
+                let first = at.advanced(&sweep.down, row).advanced(right, panel);
+                kernel(scaled.as_ref().unwrap_or(sweep), &Run { first, step: next, count, rows, cols });
             }
             if store.is_none() {
                 for index in 0..count {
                     let epilogue = Operands::new(product, args, [first[0], first[1] + index]).epilogue;
-                    let sums = Matrix { at: out.at.add(index * sums_bytes), ..out };
-                    outlet.finish(&epilogue, sums, [m, n], out.at.add(count * sums_bytes));
+                    let sums = Matrix::rows(at.out.add(index * sums_bytes), engine.sum, sweep.down.out as usize);
+                    outlet.finish(&epilogue, sums, [m, n], at.out.add(count * sums_bytes));
                 }
             }
         }

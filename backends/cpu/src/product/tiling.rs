@@ -1,6 +1,9 @@
 //! Covering a block of sums with an engine's tiles, and what that costs.
 
-use crate::kernels::{Engine, Places, Run, Sizes, Sweep, TileKernel};
+use crate::{
+    kernels::{Engine, Places, Run, Sizes, Sweep, TileKernel},
+    processor::Level,
+};
 
 /// An engine's kernels, and the width of B's panels.
 #[derive(Clone, Copy)]
@@ -102,7 +105,13 @@ impl Tiling {
             } else {
                 // Two loads a cycle, and half a line a cycle from the second-level cache.
                 let loads = (0.55 * (height + vectors)).max(vectors * (lanes * self.engine.word()) as f64 / 32.0);
-                words * step.max(loads) + passes * (12.0 + 1.5 * height * vectors)
+                // The portable kernels have no fused instruction, and put a partial vector together lane by lane.
+                let slowdown = match (self.engine.level, cols.is_multiple_of(lanes)) {
+                    (Level::Portable, true) => 1.1,
+                    (Level::Portable, false) => 2.0,
+                    _ => 1.0,
+                };
+                slowdown * (words * step.max(loads) + passes * (12.0 + 1.5 * height * vectors))
             }
         };
         let over = |length: usize, size: usize, part: &dyn Fn(usize) -> f64| {

@@ -52,7 +52,12 @@ impl Isa for Portable {
             V::new(array::from_fn(|i| if 4 * i < bytes { from.cast::<i32>().add(i).read_unaligned() } else { 0 }))
         }
         fn store_words(to: *mut u8, v: V, bytes: usize) {
-            store_leading(to, v, bytes)
+            if bytes == 16 {
+                return Self::store(to, v);
+            }
+            for i in (0..3).filter(|i| 4 * i < bytes) {
+                to.cast::<i32>().add(i).write_unaligned(v.to_array()[i]);
+            }
         }
 
         fn splat<T>(value: T) -> V {

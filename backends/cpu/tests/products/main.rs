@@ -9,7 +9,8 @@ mod operand;
 use fastrand::Rng;
 use operand::Operand;
 use polygemm::{
-    Activation, BatchedGemm, BsrAddmm, BsrPattern, Call, DType, Device, Element, Product, Stream, with_element,
+    Activation, BatchedGemm, BsrAddmm, BsrPattern, Call, DType, Device, Element, Gemm, Product, Stream, Weights,
+    with_element,
 };
 
 /// A problem whose A is given as blocks. A dense A is one block for each entry of the batch.
@@ -104,9 +105,13 @@ fn check(stream: &Stream, seed: u64, case: &Case) {
         right.extend((0..n).map(|j| epilogue.apply(sums[j], &out, [entry, i, j])));
     }
 
-    let run = |out: &mut Operand, act: &mut dyn FnMut(&mut dyn Call)| match &pattern {
-        Some(pattern) => act(&mut epilogue.attach(BsrAddmm::from_parts(pattern, a.view(), b.view(), out.view_mut()))),
-        None => act(&mut epilogue.attach(BatchedGemm::strided(a.view(), b.view(), out.view_mut()))),
+    let weights = (batch == 1 && rng.bool()).then(|| Weights::new(stream.device(), b.view()).unwrap());
+    let run = |out: &mut Operand, act: &mut dyn FnMut(&mut dyn Call)| match (&pattern, &weights) {
+        (Some(pattern), _) => {
+            act(&mut epilogue.attach(BsrAddmm::from_parts(pattern, a.view(), b.view(), out.view_mut())))
+        }
+        (_, Some(weights)) => act(&mut epilogue.attach(Gemm::with_weights(a.view(), weights, out.view_mut()))),
+        _ => act(&mut epilogue.attach(BatchedGemm::strided(a.view(), b.view(), out.view_mut()))),
     };
     let mut kernels = Vec::new();
     run(&mut out, &mut |call| kernels = call.candidates(stream).unwrap());
