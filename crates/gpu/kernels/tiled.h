@@ -5,6 +5,12 @@
 
 #define SIDE 4
 #define TILE_K 16
+// Unrolled further, the loads move so far ahead that Arc A-series runs out of registers, and for integers MI200 too.
+#if IN_TYPE == I8
+#define UNROLL_TERMS _Pragma("unroll 1")
+#else
+#define UNROLL_TERMS _Pragma("unroll 8")
+#endif
 
 DEVICE Sum load_operand(u64 address, i64 index) {
 #if IN_TYPE == I8
@@ -68,8 +74,7 @@ KERNEL(tiled, TiledParams) {
       stage(a_tile, TILE_M, a, q->a.row, p.block_m - top, a_term, terms - done);
       stage(b_tile, TILE_N, b, q->b.col, q->n - left, b_term, terms - done);
       sync_block();
-      // Unrolled fully, the loads move so far ahead that Arc A-series runs out of registers.
-      _Pragma("unroll 8") for (int term = 0; term < TILE_K; term++) {
+      UNROLL_TERMS for (int term = 0; term < TILE_K; term++) {
         UNROLL for (int i = 0; i < SIDE; i++) {
           UNROLL for (int j = 0; j < SIDE; j++) {
             sums[i][j] = add_product(a_tile[term * (TILE_M + 1) + row + i * (TILE_M / SIDE)],
