@@ -58,7 +58,8 @@ DEVICE void park(float *slab, const Sums (&sums)[STRIPS]) {
 }
 
 DEVICE u32 pack(float low, float high) {
-  return IN_TYPE == F16 ? f32_to_f16(low) | (u32)f32_to_f16(high) << 16 : f32_to_bf16(low) | (u32)f32_to_bf16(high) << 16;
+  if (IN_TYPE == F16) return f32_to_f16(low) | (u32)f32_to_f16(high) << 16;
+  return f32_to_bf16(low) | (u32)f32_to_bf16(high) << 16;
 }
 
 // Finishes and stores the first `rows` x `cols` sums of a slab, in runs of 4 across the rows, or with STORE_DOWN
@@ -104,13 +105,14 @@ KERNEL(matrix, TiledParams) {
   const u32 height = at_most((int)(tiles_m - band * BAND), BAND);
   const u32 tile_row = band * BAND + inside % height, block_row = SPARSE ? tile_row / parts : 0;
   const i64 top = (i64)(tile_row - block_row * parts) * TILE_M, left = (i64)(inside / height) * TILE_N;
+  // `ahead` counts the terms that are not fetched yet.
 #if SPARSE
   const u32 first = AT(const u32, p.crow, block_row), end = AT(const u32, p.crow, block_row + 1);
-  const i64 terms = (end - first) * p.block_k;
+  i64 ahead = (end - first) * p.block_k;
   const u64 values = q->a.address;
 #else
   const u32 first = 0, end = 1;
-  const i64 terms = q->k;
+  i64 ahead = q->k;
   const u64 values = matrix_at(&q->a, entry, 2);
 #endif
   const Lines a = {values + top * q->a.row * 2, q->a.row * 2, q->a.col * 2, at_most(p.block_m - top, TILE_M)};
@@ -121,9 +123,8 @@ KERNEL(matrix, TiledParams) {
   Share<TILE_N, B_TERMS_CONTIGUOUS> b_share;
   Cursor a_cursor(p, first, end, a_share.term()), b_cursor(p, first, end, b_share.term());
   Sums sums[SLABS][STRIPS] = {};
-  // The terms that are not fetched yet, and where the stage for the next of them starts.
-  i64 ahead = terms;
-  int filling = 0;
+  // Where the stage that holds the previous step starts, once there is one.
+  int ready = -1;
   // The first round only fetches, and the last only multiplies.
   const auto round = [&](auto whole) __attribute__((always_inline)) {
     constexpr bool WHOLE = decltype(whole)::value;
@@ -134,14 +135,14 @@ KERNEL(matrix, TiledParams) {
       b_share.template fetch<WHOLE>(b, in_b, at_most(ahead, TILE_K));
       a_share.template fetch<WHOLE>(a, in_a, at_most(ahead, TILE_K));
     }
-    if (ahead < terms) multiply_step(stages + (STAGE - filling), stages + (STAGE - filling) + TILE_M * CHUNKS, sums);
+    if (ready >= 0) multiply_step(stages + ready, stages + ready + TILE_M * CHUNKS, sums);
+    ready = ready == 0 ? STAGE : 0;
     if (WHOLE || ahead > 0) {
-      a_share.store(a, stages + filling);
-      b_share.store(b, stages + filling + TILE_M * CHUNKS);
+      a_share.store(a, stages + ready);
+      b_share.store(b, stages + ready + TILE_M * CHUNKS);
     }
     sync_block();  // The stages change places.
     ahead -= TILE_K;
-    filling = STAGE - filling;
   };
   // Checks on the loads would make the compiler wait for them before it multiplies, so most rounds go without.
   if (a_share.are_whole(a) && b_share.are_whole(b)) {

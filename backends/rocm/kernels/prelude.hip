@@ -1,4 +1,4 @@
-// The names that portable kernel source needs, in HIP. It comes before every kernel, and uses only what hiprtc builds in.
+// The names that portable kernel source needs, in HIP. It comes before every kernel, and includes nothing.
 
 typedef signed char i8;
 typedef unsigned char u8;
@@ -13,11 +13,16 @@ typedef unsigned long long u64;
 typedef u32 Words VECTOR(4);
 #define uint4 Words
 
-// Asking for two waves on each SIMD caps a lane at 256 registers, and so keeps matrix sums out of the slower second file.
+// Asking for two waves on each SIMD caps a lane at 256 registers, which keeps matrix sums in the ordinary ones.
 #define KERNEL(name, Params) extern "C" __global__ void __launch_bounds__(THREADS, 2) name(const Params p)
 #define DEVICE __device__ inline __attribute__((always_inline))
-// Without this an address from an integer gives flat loads, which hold up the waits for shared memory.
+// A plain address from an integer gives flat loads, which hold up a product's waits for shared memory. Only products
+// get the qualifier, because C++ cannot copy a struct that has it.
+#ifdef IN_TYPE
 #define GLOBAL __attribute__((address_space(1)))
+#else
+#define GLOBAL
+#endif
 #define LOCAL
 #define SHARED __shared__
 #define UNROLL _Pragma("unroll")

@@ -82,8 +82,8 @@ template <int LINES> struct Share<LINES, false> {
 
   template <bool WHOLE> DEVICE void fetch(const Lines &lines, i64 offset, int terms) {
     if (LINES < MOST_LINES && place() >= LINES) return;
-    UNROLL for (int run = 0; run < 4; run++) {
-      const u64 at = lines.address + offset + line(lines) * 2 + run * lines.term_stride;
+    u64 at = lines.address + offset + line(lines) * 2;
+    UNROLL for (int run = 0; run < 4; run++, at += lines.term_stride) {
       load_run(runs[run], at, WHOLE ? 4 : term() + run < terms ? lines.count : 0);
     }
   }
@@ -113,13 +113,13 @@ struct Cursor {
   }
 
   DEVICE void advance(const TiledParams &p, int terms) {
-    for (inside += terms; inside >= p.block_k; inside -= p.block_k) block++;
+    for (inside += terms; inside >= (u32)p.block_k; inside -= (u32)p.block_k) block++;
     // This is a step ahead of its use, which hides the wait.
     column = AT(const u32, p.col, block < last ? block : last);
   }
 
   DEVICE i64 in_a(const TiledParams &p) const { return 2 * (block * p.product.a.batch[1] + inside * p.product.a.col); }
-  DEVICE i64 in_b(const TiledParams &p) const { return 2 * (column * p.block_k + inside) * p.product.b.row; }
+  DEVICE i64 in_b(const TiledParams &p) const { return 2 * ((i64)column * (u32)p.block_k + inside) * p.product.b.row; }
 };
 #else
 // Follows one term of each step.

@@ -27,7 +27,7 @@ pub struct Rocm {
     compiler: &'static Compiler,
     caps: Caps,
     emulated: bool,
-    pub(crate) blas: Blas,
+    pub(crate) blas: Result<Blas>,
     pub(crate) spares: Spares,
     /// What the application's graphs use, on a runtime that cannot tell when they are gone.
     pub(crate) kept: Mutex<Vec<Retained>>,
@@ -129,7 +129,8 @@ impl Driver for Rocm {
             card,
             compiler: facts.compiler()?,
             emulated: facts.name.starts_with("Emulated "),
-            blas: Blas::new(card, &facts.caps.architecture),
+            blas: Blas::new(card, &facts.caps.architecture)
+                .inspect_err(|error| log::info!("rocBLAS is not used: {error}")),
             caps: facts.caps,
             spares: Spares::new(card),
             kept: Mutex::default(),
@@ -141,15 +142,17 @@ impl Driver for Rocm {
     }
 
     fn describe(&self) -> Vec<(&'static str, String)> {
-        let libraries = match self.blas.library() {
-            Ok(library) => format!("hiprtc, rocBLAS {}", library.version),
+        let libraries = match &self.blas {
+            Ok(blas) => format!("hiprtc, rocBLAS {}", blas.library.version),
             Err(error) => format!("hiprtc, no rocBLAS ({error})"),
         };
         vec![("driver", self.card.api.name()), ("libraries", libraries), ("emulated", self.emulated.to_string())]
     }
 
     fn register(&self, registry: &mut Registry<Backend>) {
-        rocblas::register(registry);
+        if self.blas.is_ok() {
+            rocblas::register(registry);
+        }
         if let Some(unit) = Unit::of(&self.caps.architecture) {
             tiles::register(registry, unit);
         }

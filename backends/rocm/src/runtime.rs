@@ -74,7 +74,8 @@ impl Runtime for Rocm {
     }
 
     unsafe fn destroy_stream(&self, stream: Handle, owned: bool) {
-        if owned {
+        // A stream that a panic left in a capture is of no use to anybody.
+        if owned && self.capture(stream).is_ok_and(|capture| capture.is_none()) {
             STREAMS.lock().iter_mut().filter(|created| created.stream == stream).for_each(|it| it.in_use = false);
         } else if !is_ours(stream) {
             // Its owner may destroy it, and another stream may then get its address.

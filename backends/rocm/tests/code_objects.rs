@@ -2,10 +2,10 @@
 //!
 //! `POLYGEMM_HIP_TARGETS` is a comma list of targets, and `POLYGEMM_HIP_VARIANTS` the most variants of the matrix kernel.
 
-use std::{env, fs, path::Path, process::Command};
+use std::{collections::HashSet, env, fs, path::Path, process::Command};
 
 use polygemm_core::DType;
-use polygemm_gpu::{Program, portable};
+use polygemm_gpu::{Program, Source, portable};
 use polygemm_rocm::{Compiler, Unit};
 
 const SHARED_BYTES: u64 = 64 << 10;
@@ -16,9 +16,10 @@ fn tool(name: &str, option: &str, file: &Path) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-/// A number from the metadata of a code object's one kernel.
+/// The largest value of a key in the metadata of a code object's kernels.
 fn note(notes: &str, key: &str) -> u64 {
-    notes.split_once(&format!(".{key}:")).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+    let value = |rest: &str| rest.split_whitespace().next().unwrap().parse().unwrap();
+    notes.split(&format!(".{key}:")).skip(1).map(value).max().unwrap()
 }
 
 /// The mnemonic that a matrix program must multiply with.
@@ -63,7 +64,10 @@ fn every_kernel_compiles_without_spills() {
     let mut failures = Vec::new();
     for target in env::var("POLYGEMM_HIP_TARGETS").unwrap_or("gfx90a,gfx942,gfx1100,gfx1201".into()).split(',') {
         let matrix = Unit::of(target).into_iter().flat_map(Unit::programs).take(variants);
-        for program in matrix.chain(portable::programs()) {
+        // Kernels that share their source are in one code object.
+        let mut seen = HashSet::new();
+        let source = |program: &Program| program.text(Source { name: "", text: "" });
+        for program in matrix.chain(portable::programs()).filter(|program| seen.insert(source(program))) {
             fs::write(&file, compiler.compile(&program, target).unwrap_or_else(|error| panic!("{error}"))).unwrap();
             failures.extend(faults(target, &program, file.path()));
         }

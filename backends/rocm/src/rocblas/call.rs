@@ -74,10 +74,11 @@ pub(super) struct Call {
 
 /// Calls one of rocBLAS's functions for pointer arrays, or its strided twin. They differ only in the batch strides.
 macro_rules! gemm {
-    ($call:ident, $table:expr, $indirect:ident | $strided:ident, $handle:expr, $scalars:expr, $addresses:expr, $count:expr,
-     $($last:expr),*) => {{
+    ($call:ident, $table:expr, $indirect:ident | $strided:ident, $handle:expr, $scalars:expr, $addresses:expr,
+     $count:expr, $($last:expr),*) => {{
         let ([a, b, c, d], [m, n, k]) = (&$call.matrices, $call.sizes);
-        let ([at_a, at_b, at_c, at_d], [alpha, beta]) = ($addresses, $scalars.each_ref().map(|it| ptr::from_ref(it).cast()));
+        let [at_a, at_b, at_c, at_d] = $addresses;
+        let [alpha, beta] = $scalars.each_ref().map(|scalar| ptr::from_ref(scalar).cast());
         if $call.indirect {
             $table.$indirect(
                 $handle, a.operation, b.operation, m, n, k, alpha,
@@ -217,6 +218,8 @@ impl Call {
         list(indices.as_mut_ptr(), &mut length)?;
         // Zero means the default, and stays wherever the list was not filled.
         indices.retain(|&index| index != 0);
+        // rocBLAS's order changes from one process to the next.
+        indices.sort_unstable();
         Ok(indices)
     }
 }

@@ -95,27 +95,22 @@ fn kernel_folders(home: &Path) -> Vec<PathBuf> {
     usual.into_iter().find(|folder| folder.exists()).map_or_else(versioned, |folder| vec![folder])
 }
 
-/// rocBLAS on one device. The library is loaded, and the handle made, at the first use.
+/// rocBLAS on one device.
 pub(crate) struct Blas {
     card: Card,
-    architecture: String,
-    library: OnceLock<Result<&'static Library>>,
-    /// A handle holds a stream and a workspace, so one thread uses it at a time.
+    pub(crate) library: &'static Library,
+    /// It is made at the first use. It holds a stream and a workspace, so one thread uses it at a time.
     handle: Mutex<Handle>,
 }
 
 impl Blas {
-    pub(crate) fn new(card: Card, architecture: &str) -> Self {
-        Self { card, architecture: architecture.into(), library: OnceLock::new(), handle: Mutex::new(Handle::NULL) }
-    }
-
-    /// The library, if it is installed and supports the device.
-    pub(crate) fn library(&self) -> Result<&'static Library> {
-        let find = || match Library::get(self.card.api)? {
-            library if library.supports(&self.architecture) => Ok(library),
-            library => Err(Error::Unavailable(format!("{} has no kernels for {}", library.version, self.architecture))),
-        };
-        self.library.get_or_init(|| find().inspect_err(|error| log::info!("rocBLAS is not used: {error}"))).clone()
+    /// rocBLAS, if it is installed and supports the device.
+    pub(crate) fn new(card: Card, architecture: &str) -> Result<Self> {
+        let library = Library::get(card.api)?;
+        if !library.supports(architecture) {
+            return Err(Error::Unavailable(format!("{} has no kernels for {architecture}", library.version)));
+        }
+        Ok(Self { card, library, handle: Mutex::new(Handle::NULL) })
     }
 
     /// Runs `calls` with the handle set to `stream` and its workspace, whose address they get too.
@@ -129,7 +124,7 @@ impl Blas {
         stream: Handle,
         calls: impl FnOnce(&Library, sys::rocblas_handle, *mut c_void) -> Result<()>,
     ) -> Result<()> {
-        let library = self.library()?;
+        let library = self.library;
         let (f, mut slot) = (&library.functions, self.handle.lock());
         // rocBLAS loads kernels when it first needs them, which must not disturb a capture.
         // SAFETY: the stream is live, the handle is this device's, and the workspace has the stated size.
@@ -153,11 +148,11 @@ impl Blas {
 
 impl Drop for Blas {
     fn drop(&mut self) {
-        let handle = *self.handle.get_mut();
-        if let Some(Ok(library)) = self.library.get().filter(|_| handle != Handle::NULL) {
+        let (library, handle) = (self.library, *self.handle.get_mut());
+        if handle != Handle::NULL {
             // SAFETY: the handle is live, and is not used again.
-            let _ =
-                self.card.setup(|| library.check(unsafe { library.functions.rocblas_destroy_handle(handle.0.cast()) }));
+            let destroy = || library.check(unsafe { library.functions.rocblas_destroy_handle(handle.0.cast()) });
+            let _ = self.card.setup(destroy);
         }
     }
 }

@@ -24,6 +24,10 @@ pub(crate) fn register(registry: &mut Registry<Backend>) {
     registry.add(Solutions);
 }
 
+fn blas(gpu: &Backend) -> Result<&Blas> {
+    gpu.driver().blas.as_ref().map_err(Error::clone)
+}
+
 fn is_large(problem: &GemmProblem) -> bool {
     [problem.m, problem.n, problem.k, problem.count()].iter().map(|&length| length as f64).product::<f64>() >= LARGE
 }
@@ -47,10 +51,9 @@ impl Family<Backend, GemmProblem> for OwnChoice {
         "rocblas"
     }
 
-    fn offers(&self, gpu: &Backend, problem: &GemmProblem) -> Vec<Offer<Solution>> {
-        let served = Call::new(problem).is_some() && gpu.driver().blas.library().is_ok();
+    fn offers(&self, _: &Backend, problem: &GemmProblem) -> Vec<Offer<Solution>> {
         let rank = if is_large(problem) { rank::VENDOR } else { rank::ALTERNATIVE };
-        served.then_some(Offer { rank, config: Solution(None) }).into_iter().collect()
+        Call::new(problem).map(|_| Offer { rank, config: Solution(None) }).into_iter().collect()
     }
 
     fn prepare(
@@ -76,11 +79,11 @@ impl Family<Backend, GemmProblem> for Solutions {
 
     fn offers(&self, gpu: &Backend, problem: &GemmProblem) -> Vec<Offer<Solution>> {
         let mut offers = OwnChoice.offers(gpu, problem);
-        if let Some(call) = Call::new(problem).filter(|_| !offers.is_empty() && is_large(problem)) {
+        if let Some(call) = Call::new(problem).filter(|_| is_large(problem)) {
             let offer = |index| Offer { rank: rank::ALTERNATIVE, config: Solution(Some(index)) };
             // SAFETY: the private stream is live, and so is the handle.
             let listed = gpu.on_private_stream(|stream| unsafe {
-                gpu.driver().blas.with_handle(gpu, stream, |library, handle, memory| {
+                blas(gpu)?.with_handle(gpu, stream, |library, handle, memory| {
                     call.solutions(library, handle, memory).map(|indices| offers.extend(indices.into_iter().map(offer)))
                 })
             });
@@ -114,8 +117,8 @@ impl Kernel<Backend, GemmProblem> for Prepared {
     unsafe fn launch(&self, gpu: &Backend, stream: Handle, args: &ProductArgs) -> Result<()> {
         // SAFETY: the contract is the caller's.
         unsafe {
-            let blas = &gpu.driver().blas;
-            blas.with_handle(gpu, stream, |library, handle, _| self.call.run(library, handle, self.solution.0, args))
+            blas(gpu)?
+                .with_handle(gpu, stream, |library, handle, _| self.call.run(library, handle, self.solution.0, args))
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The parts of ROCm 6 and 7 that polygemm uses. Each struct of functions is filled at run time, so building needs no SDK.
+//! The parts of ROCm 6 and 7 that polygemm uses. They are loaded at run time, so building needs no SDK.
 //!
 //! The script `generate`, beside this crate's manifest, makes the modules from AMD's headers.
 

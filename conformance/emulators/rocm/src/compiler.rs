@@ -21,12 +21,13 @@ use crate::{
     lanes::{Entry, Function, Lane},
     refuse, require,
     settings::{DEVICES, FAULT, TARGETS, unit_of, wave_of},
+    units::Unit,
 };
 
 const BUILT_IN: &str = include_str!("device.h");
 /// The host must have the fused multiply-add and the f16 conversions that every AMD GPU has.
-const FLAGS: &str = "-std=c++17 -O1 -mfma -mf16c -fPIC -shared -fvisibility=hidden -fno-exceptions -fno-strict-aliasing \
-                     -fno-unroll-loops -nostdlib++ -w -Wl,--no-undefined -lm";
+const FLAGS: &str = "-std=c++17 -O1 -mfma -mf16c -fPIC -shared -fvisibility=hidden -fno-exceptions \
+                     -fno-strict-aliasing -fno-unroll-loops -nostdlib++ -w -Wl,--no-undefined -lm";
 
 /// Macros that kernels use only in expressions. They become variables here, so that one slow compilation for the host
 /// serves every epilogue.
@@ -74,7 +75,7 @@ impl Program {
     /// The shared library, from the cache or from the compiler.
     fn library(&self, target: &str) -> io::Result<Vec<u8>> {
         // A kernel without matrix instructions is the same for every target.
-        let unit = unit_of(target).filter(|_| self.source.contains("__builtin_amdgcn_")).map_or(0, |unit| unit as u32);
+        let unit = unit_of(target).filter(|_| self.source.contains("__builtin_amdgcn_")).map_or(0, Unit::builtins);
         let text = format!("#define EMULATED_UNIT {unit}\n{BUILT_IN}{}\nDESCRIBE({})\n", self.source, self.kernel);
         let mut hasher = DefaultHasher::new();
         (FLAGS, &text).hash(&mut hasher);
@@ -157,7 +158,8 @@ exports! { Hiprtc => hiprtcResult;
     fn hiprtcDestroyProgram(program: *mut hiprtcProgram) { drop(Box::from_raw((*program).cast::<Program>())) }
     fn hiprtcCompileProgram(program: hiprtcProgram, count: c_int, options: *mut *const c_char) {
         let (program, options) = (&mut *program.cast::<Program>(), slice::from_raw_parts(options, count as usize));
-        let target = options.iter().find_map(|&option| CStr::from_ptr(option).to_str().ok()?.strip_prefix("--offload-arch="));
+        let mut options = options.iter().flat_map(|&option| CStr::from_ptr(option).to_str());
+        let target = options.find_map(|option| option.strip_prefix("--offload-arch="));
         let Some(target) = target else { return refuse(HIPRTC_ERROR_INVALID_OPTION, "a target must be named") };
         let library = program.library(target).map_err(|error| {
             program.log = error.to_string().into();
@@ -166,8 +168,12 @@ exports! { Hiprtc => hiprtcResult;
         let header = Header { target: padded(target), settings: program.settings, library_bytes: library.len() };
         program.code = [bytemuck::bytes_of(&header), &library].concat();
     }
-    fn hiprtcGetProgramLogSize(program: hiprtcProgram, bytes: *mut usize) { *bytes = (&*program.cast::<Program>()).log.len() }
-    fn hiprtcGetCodeSize(program: hiprtcProgram, bytes: *mut usize) { *bytes = (&*program.cast::<Program>()).code.len() }
+    fn hiprtcGetProgramLogSize(program: hiprtcProgram, bytes: *mut usize) {
+        *bytes = (*program.cast::<Program>()).log.len()
+    }
+    fn hiprtcGetCodeSize(program: hiprtcProgram, bytes: *mut usize) {
+        *bytes = (*program.cast::<Program>()).code.len()
+    }
     fn hiprtcGetProgramLog(program: hiprtcProgram, to: *mut c_char) {
         let log = &(*program.cast::<Program>()).log;
         ptr::copy(log.as_ptr(), to.cast(), log.len())

@@ -170,7 +170,7 @@ exports! { Hip => hipError_t;
     fn hipEventElapsedTime(milliseconds: *mut f32, start: hipEvent_t, end: hipEvent_t) {
         let mut machine = MACHINE.lock();
         let mut passed = |event| {
-            let Some(mark) = machine.recording(event)? else { return refuse(hipErrorInvalidHandle, "an event is not recorded") };
+            let mark = machine.recording(event)?.ok_or(hipErrorInvalidHandle)?;
             mark.passed.get().copied().ok_or(hipErrorNotReady)
         };
         *milliseconds = (passed(end)? - passed(start)?).as_secs_f32() * 1e3;
@@ -218,16 +218,18 @@ exports! { Hip => hipError_t;
         machine.graphs.remove(&(graph as usize));
     }
     fn hipGraphExecDestroy(executable: hipGraphExec_t) {
-        require(hipGraphDestroy(executable.cast()) == hipSuccess, hipErrorInvalidValue, "the graph is an executable one")?
+        require(hipGraphDestroy(executable.cast()) == hipSuccess, hipErrorInvalidValue, "a graph must be live")?
     }
-    fn hipUserObjectCreate(object: *mut hipUserObject_t, data: *mut c_void, destroy: hipHostFn_t, count: c_uint, flags: c_uint) {
+    fn hipUserObjectCreate(
+        object: *mut hipUserObject_t, data: *mut c_void, destroy: hipHostFn_t, count: c_uint, flags: c_uint,
+    ) {
         let Some(destroy) = destroy.filter(|_| count == 1 && flags == hipUserObjectNoDestructorSync) else {
             return refuse(hipErrorInvalidValue, "a user object needs a destructor, one reference and its one flag");
         };
         *object = Arc::into_raw(Arc::new(UserObject { data: data as usize, destroy })) as _;
     }
     fn hipGraphRetainUserObject(graph: hipGraph_t, object: hipUserObject_t, count: c_uint, flags: c_uint) {
-        require(count == 1 && flags == hipGraphUserObjectMove, hipErrorInvalidValue, "only moving one reference is modelled")?;
+        require(count == 1 && flags == hipGraphUserObjectMove, hipErrorInvalidValue, "only one move is modelled")?;
         live(&mut MACHINE.lock().graphs, graph as usize)?.objects.push(Arc::from_raw(object.cast()))
     }
 
@@ -237,20 +239,21 @@ exports! { Hip => hipError_t;
     }
     fn hipModuleGetFunction(function: *mut hipFunction_t, module: hipModule_t, name: *const c_char) {
         let found = (*module.cast::<Module>()).function(CStr::from_ptr(name))?;
-        require(found.entry.shared_bytes() <= SHARED_BYTES, hipErrorInvalidImage, "a kernel has too much shared memory")?;
+        require(found.entry.shared_bytes() <= SHARED_BYTES, hipErrorInvalidImage, "shared memory overflows")?;
         *function = ptr::from_ref(found).cast_mut().cast();
     }
     fn hipModuleLaunchKernel(
         function: hipFunction_t, blocks: c_uint, blocks_y: c_uint, blocks_z: c_uint, threads: c_uint, threads_y: c_uint,
-        threads_z: c_uint, shared_bytes: c_uint, stream: hipStream_t, parameters: *mut *mut c_void, extra: *mut *mut c_void,
+        threads_z: c_uint, shared_bytes: c_uint, stream: hipStream_t, parameters: *mut *mut c_void,
+        extra: *mut *mut c_void,
     ) {
         let function = *function.cast::<Function>();
         let modelled = [blocks_y, blocks_z, threads_y, threads_z] == [1; 4] && shared_bytes == 0 && extra.is_null();
-        require(modelled, hipErrorInvalidValue, "only one axis, static shared memory and listed parameters are modelled")?;
+        require(modelled, hipErrorInvalidValue, "more axes, dynamic shared memory and `extra` are not modelled")?;
         let fits = blocks.checked_mul(threads).is_some_and(|all| all > 0) && blocks <= i32::MAX as u32;
         require(fits && threads <= MOST_THREADS, hipErrorInvalidConfiguration, "a launch is empty or too large")?;
         require(threads as usize <= function.entry.threads, hipErrorLaunchFailure, "a block passes its launch bound")?;
-        require(function.device == CURRENT_DEVICE.get(), hipErrorInvalidDevice, "a kernel is loaded on another device")?;
+        require(function.device == CURRENT_DEVICE.get(), hipErrorInvalidDevice, "a kernel is on another device")?;
         // Words keep the copy as aligned as the parameter.
         let mut parameter = vec![0u128; function.entry.parameter_bytes.div_ceil(16)];
         let bytes = slice::from_raw_parts((*parameters).cast::<u8>(), function.entry.parameter_bytes);

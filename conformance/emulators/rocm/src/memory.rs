@@ -1,7 +1,7 @@
 //! Device and pinned memory.
 //!
-//! Each allocation ends at a page that nothing may touch. Device memory is such a page too, except while queued work
-//! runs. A stray access ends the process, as it does on a real card.
+//! Nothing may touch device memory except while queued work runs. From Linux 6.13 on, each allocation also ends at a
+//! page that nothing may ever touch. A stray access ends the process, as it does on a real card.
 
 use std::{collections::BTreeMap, ops::Range, ptr};
 
@@ -11,73 +11,113 @@ use crate::refuse;
 
 /// The size of each kind of memory.
 pub(crate) const CAPACITY: usize = 4 << 30;
+/// The addresses of each kind, with room for gaps.
+const SPAN: usize = 4 * CAPACITY;
 const ALIGN: usize = 256;
 const PAGE: usize = 4096;
 /// How much of a new allocation is filled with NaN. Touching more would only cost time.
 const SPOILT: usize = 4 << 20;
+/// From Linux's `mman-common.h`. Unlike a page's protection, a guard leaves the mapping in one piece.
+const MADV_GUARD_INSTALL: i32 = 102;
+const MADV_GUARD_REMOVE: i32 = 103;
 
-struct Allocation {
-    bytes: usize,
-    /// The pages that hold it. One more on either side is mapped.
-    pages: Range<usize>,
-    pinned: bool,
+fn advise(pages: Range<usize>, advice: i32) {
+    // SAFETY: the pages are an arena's, and no live allocation's.
+    unsafe { libc::madvise(pages.start as _, pages.len(), advice) };
 }
 
-impl Allocation {
-    fn protect(&self, access: i32) {
-        // SAFETY: the pages are this allocation's own.
-        assert_eq!(unsafe { libc::mprotect(self.pages.start as _, self.pages.len(), access) }, 0);
+/// The pages that hold an allocation.
+fn pages(address: usize, bytes: usize) -> Range<usize> {
+    address / PAGE * PAGE..(address + bytes).next_multiple_of(PAGE)
+}
+
+/// One mapping, so that one call opens or closes all its allocations.
+struct Arena {
+    start: usize,
+    /// Sizes by address.
+    allocations: BTreeMap<usize, usize>,
+}
+
+impl Default for Arena {
+    fn default() -> Self {
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        // SAFETY: this makes a new mapping.
+        let start = unsafe { libc::mmap(ptr::null_mut(), SPAN, libc::PROT_NONE, flags, -1, 0) };
+        assert_ne!(start, libc::MAP_FAILED, "there are no addresses for the emulated memory");
+        Self { start: start as usize, allocations: BTreeMap::new() }
     }
 }
 
-/// All allocations, by address.
+impl Arena {
+    fn set_open(&self, open: bool) {
+        let access = if open { libc::PROT_READ | libc::PROT_WRITE } else { libc::PROT_NONE };
+        // SAFETY: the mapping is this arena's own.
+        assert_eq!(unsafe { libc::mprotect(self.start as _, SPAN, access) }, 0);
+    }
+
+    /// Allocates in the first gap that is wide enough, and leaves the arena open.
+    fn allocate(&mut self, bytes: usize) -> Option<usize> {
+        self.set_open(true);
+        if bytes > CAPACITY - self.allocations.values().sum::<usize>() {
+            return None;
+        }
+        let (length, mut start) = (bytes.next_multiple_of(PAGE), self.start + PAGE);
+        for taken in self.allocations.iter().map(|(&address, &bytes)| pages(address, bytes)) {
+            if start + length + PAGE > taken.start {
+                start = taken.end + PAGE;
+            }
+        }
+        let end = Some(start + length).filter(|end| end + PAGE <= self.start + SPAN)?;
+        advise(start - PAGE..start, MADV_GUARD_INSTALL);
+        advise(start..end, MADV_GUARD_REMOVE);
+        advise(end..end + PAGE, MADV_GUARD_INSTALL);
+        // SAFETY: the pages are free and writable.
+        unsafe { ptr::write_bytes(start as *mut u8, 0xff, length.min(SPOILT)) };
+        let address = end - bytes.next_multiple_of(ALIGN);
+        self.allocations.insert(address, bytes);
+        Some(address)
+    }
+
+    fn holds(&self, address: usize, bytes: usize) -> bool {
+        let before = self.allocations.range(..=address).next_back();
+        before.is_some_and(|(start, &size)| (address - start).saturating_add(bytes) <= size)
+    }
+}
+
+/// All allocations.
 #[derive(Default)]
-pub(crate) struct Memory(BTreeMap<usize, Allocation>);
+pub(crate) struct Memory {
+    device: Arena,
+    pinned: Arena,
+}
 
 impl Memory {
+    fn arena(&mut self, pinned: bool) -> &mut Arena {
+        if pinned { &mut self.pinned } else { &mut self.device }
+    }
+
     pub(crate) fn allocate(&mut self, bytes: usize, pinned: bool) -> Result<usize, hipError_t> {
-        let used: usize = self.0.values().filter(|other| other.pinned == pinned).map(|other| other.bytes).sum();
-        if bytes > CAPACITY - used {
-            return Err(hipErrorOutOfMemory);
-        }
-        let (length, flags) =
-            (bytes.next_multiple_of(PAGE), libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE);
-        // SAFETY: this makes a new mapping.
-        let mapping = unsafe { libc::mmap(ptr::null_mut(), length + 2 * PAGE, libc::PROT_NONE, flags, -1, 0) };
-        if mapping == libc::MAP_FAILED {
-            return Err(hipErrorOutOfMemory);
-        }
-        let pages = mapping as usize + PAGE..mapping as usize + PAGE + length;
-        let (address, allocation) = (pages.end - bytes.next_multiple_of(ALIGN), Allocation { bytes, pages, pinned });
-        allocation.protect(libc::PROT_READ | libc::PROT_WRITE);
-        // SAFETY: the pages are writable now.
-        unsafe { ptr::write_bytes(allocation.pages.start as *mut u8, 0xff, length.min(SPOILT)) };
-        if !pinned {
-            allocation.protect(libc::PROT_NONE);
-        }
-        self.0.insert(address, allocation);
-        Ok(address)
+        let address = self.arena(pinned).allocate(bytes.max(1));
+        self.set_open(false);
+        address.ok_or(hipErrorOutOfMemory)
     }
 
     pub(crate) fn free(&mut self, address: usize, pinned: bool) -> Result<(), hipError_t> {
-        let Some(Allocation { pages, .. }) = self.0.remove(&address).filter(|allocation| allocation.pinned == pinned)
-        else {
+        let Some(bytes) = self.arena(pinned).allocations.remove(&address) else {
             return refuse(hipErrorInvalidValue, "what is freed must be a live allocation of that kind");
         };
-        // SAFETY: the mapping is the allocation's own.
-        unsafe { libc::munmap((pages.start - PAGE) as _, pages.len() + 2 * PAGE) };
+        advise(pages(address, bytes), libc::MADV_DONTNEED);
+        advise(pages(address, bytes.min(SPOILT)), MADV_GUARD_INSTALL);
         Ok(())
     }
 
     /// Opens device memory for queued work, or closes it again.
     pub(crate) fn set_open(&self, open: bool) {
-        let access = if open { libc::PROT_READ | libc::PROT_WRITE } else { libc::PROT_NONE };
-        self.0.values().filter(|allocation| !allocation.pinned).for_each(|allocation| allocation.protect(access));
+        self.device.set_open(open);
     }
 
     /// Whether a range lies inside one allocation.
     pub(crate) fn holds(&self, address: usize, bytes: usize) -> bool {
-        let before = self.0.range(..=address).next_back();
-        before.is_some_and(|(start, allocation)| (address - start).saturating_add(bytes) <= allocation.bytes)
+        self.device.holds(address, bytes) || self.pinned.holds(address, bytes)
     }
 }

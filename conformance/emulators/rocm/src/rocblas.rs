@@ -3,7 +3,10 @@
 use std::{
     ffi::{c_char, c_void},
     ptr,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use half::{bf16, f16};
@@ -165,11 +168,6 @@ impl Gemm {
         require(c.address != d.address || c == d, size, "C may be D only with the same parameters")?;
         require(typed, rocblas_status_not_implemented, "the types do not go together")?;
         require(self.flags == rocblas_gemm_flags_none, value, "flags are not modelled")?;
-        require(
-            handle.atomics == rocblas_atomics_not_allowed,
-            value,
-            "with atomics, results would vary from run to run",
-        )?;
         Ok([m, n, k, count])
     }
 
@@ -181,12 +179,16 @@ impl Gemm {
         // SAFETY: the scalars are on the host, in the type of the sums.
         let [alpha, beta] = self.scalars.map(|scalar| unsafe { read(self.compute, scalar as usize) });
         let ([a, b, c, d], (workspace, workspace_bytes)) = (self.matrices, handle.workspace);
+        let atomics = handle.atomics == rocblas_atomics_allowed && self.compute == rocblas_datatype_f32_r;
         // SAFETY: every address is checked to be inside an allocation.
         let work = move |memory: &Memory, _: &mut _| unsafe {
             if !memory.holds(workspace, workspace_bytes) {
                 return Err("the workspace must be device memory that lives until the product is done");
             }
             ptr::write_bytes(workspace as *mut u8, 0xff, workspace_bytes.min(4096));
+            // Atomics change the last bit of a sum from one run to the next.
+            static ODD_RUN: AtomicBool = AtomicBool::new(false);
+            let noise = if atomics && ODD_RUN.fetch_not(Ordering::Relaxed) { f32::EPSILON.into() } else { 0.0 };
             for entry in 0..count {
                 let (in_a, in_b) = (a.of(memory, entry, [m, k])?, b.of(memory, entry, [k, n])?);
                 let (in_c, in_d) = (c.of(memory, entry, [m, n])?, d.of(memory, entry, [m, n])?);
@@ -199,7 +201,7 @@ impl Gemm {
                     }
                     for (i, sum) in sums.into_iter().enumerate() {
                         let input = if beta == 0.0 { 0.0 } else { read(c.datatype, in_c(i, j)) };
-                        write(d.datatype, in_d(i, j), [alpha, sum, beta, input]);
+                        write(d.datatype, in_d(i, j), [alpha, sum * (1.0 + noise), beta, input]);
                     }
                 }
             }
@@ -262,7 +264,8 @@ macro_rules! gemm {
 gemm!(Rocblas, rocblas_gemm_batched_ex, ; [solution: i32], [] => queue);
 gemm!(Rocblas, rocblas_gemm_strided_batched_ex, sa sb sc sd; [solution: i32], [] => queue);
 gemm!(RocblasBeta, rocblas_gemm_batched_ex_get_solutions, ; [], [list: *mut i32, length: *mut i32] => list);
-gemm!(RocblasBeta, rocblas_gemm_strided_batched_ex_get_solutions, sa sb sc sd; [], [list: *mut i32, length: *mut i32] => list);
+gemm!(RocblasBeta, rocblas_gemm_strided_batched_ex_get_solutions, sa sb sc sd;
+      [], [list: *mut i32, length: *mut i32] => list);
 
 #[unsafe(no_mangle)]
 extern "C" fn rocblas_status_to_string(_: rocblas_status) -> *const c_char {
@@ -278,7 +281,8 @@ exports! { Rocblas => rocblas_status;
     fn rocblas_create_handle(handle: *mut rocblas_handle) {
         // The real one allocates its workspace here.
         MACHINE.lock().guard_captures().map_err(|_| rocblas_status_internal_error)?;
-        let new = Handle { device: CURRENT_DEVICE.get(), stream: 0, atomics: rocblas_atomics_allowed, workspace: (0, 0) };
+        let (device, atomics) = (CURRENT_DEVICE.get(), rocblas_atomics_allowed);
+        let new = Handle { device, stream: 0, atomics, workspace: (0, 0) };
         *handle = Box::into_raw(Box::new(new)).cast();
     }
     fn rocblas_destroy_handle(handle: rocblas_handle) { drop(Box::from_raw(state(handle)?)) }

@@ -14,8 +14,8 @@ pub(crate) static DEVICES: LazyLock<Vec<String>> = LazyLock::new(|| {
 pub(crate) const TARGETS: [(&std::ffi::CStr, Option<Unit>); 7] = [
     (c"amdgcn-amd-amdhsa--gfx803", None),
     (c"amdgcn-amd-amdhsa--gfx906", None),
-    (c"amdgcn-amd-amdhsa--gfx90a", Some(Unit::Cdna)),
-    (c"amdgcn-amd-amdhsa--gfx942", Some(Unit::Cdna)),
+    (c"amdgcn-amd-amdhsa--gfx90a", Some(Unit::Cdna2)),
+    (c"amdgcn-amd-amdhsa--gfx942", Some(Unit::Cdna3)),
     (c"amdgcn-amd-amdhsa--gfx1030", None),
     (c"amdgcn-amd-amdhsa--gfx1100", Some(Unit::Rdna3)),
     (c"amdgcn-amd-amdhsa--gfx1201", Some(Unit::Rdna4)),

@@ -8,19 +8,29 @@ use half::{bf16, f16, slice::HalfFloatSliceExt};
 
 use crate::lanes::Meeting;
 
-/// A kind of matrix unit. The number is `EMULATED_UNIT` in `device.h`.
+/// A kind of matrix unit.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Unit {
-    Cdna = 1,
-    Rdna3 = 2,
-    Rdna4 = 3,
+    Cdna2,
+    Cdna3,
+    Rdna3,
+    Rdna4,
 }
 
 impl Unit {
+    /// Which builtins it has, as `EMULATED_UNIT` in `device.h`.
+    pub(crate) fn builtins(self) -> u32 {
+        match self {
+            Self::Cdna2 | Self::Cdna3 => 1,
+            Self::Rdna3 => 2,
+            Self::Rdna4 => 3,
+        }
+    }
+
     /// The lane and the 16-bit slot that hold `A[line][k]`, or `B[k][line]`.
     fn operand(self, line: usize, k: usize) -> (usize, usize) {
         match self {
-            Self::Cdna => (16 * (k / 4) + line, k % 4),
+            Self::Cdna2 | Self::Cdna3 => (16 * (k / 4) + line, k % 4),
             Self::Rdna3 => (line, k),
             Self::Rdna4 => (16 * (k / 4 % 2) + line, 4 * (k / 8) + k % 4),
         }
@@ -29,13 +39,13 @@ impl Unit {
     /// The lane and the register that hold `C[i][j]` and `D[i][j]`.
     fn sum(self, i: usize, j: usize) -> (usize, usize) {
         match self {
-            Self::Cdna => (16 * (i / 4) + j, i % 4),
+            Self::Cdna2 | Self::Cdna3 => (16 * (i / 4) + j, i % 4),
             Self::Rdna3 => (16 * (i % 2) + j, i / 2),
             Self::Rdna4 => (16 * (i / 8) + j, i % 8),
         }
     }
 
-    /// An operand as `[k][line]`.
+    /// An operand as `[k][line]`. CDNA 2 takes subnormal numbers for zero.
     unsafe fn gather(self, wave: &[Meeting], of: fn(&Meeting) -> *const u16) -> Result<[[f32; 16]; 16], &'static str> {
         // SAFETY: each lane points at its operand, which has every slot that this unit names.
         let read = |(lane, slot): (usize, usize)| unsafe { *of(&wave[lane]).add(slot) };
@@ -47,6 +57,10 @@ impl Unit {
         match wave[0].kind {
             Meeting::F16 => bits.map(f16::from_bits).convert_to_f32_slice(values.as_flattened_mut()),
             _ => bits.map(bf16::from_bits).convert_to_f32_slice(values.as_flattened_mut()),
+        }
+        if self == Self::Cdna2 {
+            let least = if wave[0].kind == Meeting::F16 { f16::MIN_POSITIVE.to_f32() } else { f32::MIN_POSITIVE };
+            values.as_flattened_mut().iter_mut().filter(|value| value.abs() < least).for_each(|value| *value = 0.0);
         }
         Ok(values)
     }
