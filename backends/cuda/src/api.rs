@@ -17,7 +17,7 @@ functions! {
     cuInit, cuDriverGetVersion, cuGetErrorName, cuGetErrorString,
     cuDeviceGetCount, cuDeviceGet, cuDeviceGetName, cuDeviceGetAttribute, cuDeviceTotalMem_v2,
     cuDevicePrimaryCtxRetain, cuDevicePrimaryCtxRelease_v2, cuCtxGetCurrent, cuCtxPushCurrent_v2, cuCtxPopCurrent_v2,
-    cuMemAlloc_v2, cuMemFree_v2, cuMemHostAlloc, cuMemFreeHost,
+    cuMemAlloc_v2, cuMemFree_v2, cuMemHostAlloc, cuMemFreeHost, cuPointerGetAttribute,
     cuMemPoolCreate, cuMemPoolDestroy, cuMemPoolSetAttribute, cuMemAllocFromPoolAsync, cuMemFreeAsync,
     cuMemcpyAsync, cuMemsetD8Async,
     cuStreamCreate, cuStreamDestroy_v2, cuStreamSynchronize, cuStreamWaitEvent,

@@ -255,6 +255,14 @@ impl Driver for Cuda {
         freed.unwrap_or_else(|error| log::debug!("{error}"));
     }
 
+    fn is_host_address(&self, address: u64) -> bool {
+        let (mut kind, attribute) = (0u32, sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE);
+        // SAFETY: the pointer is to room for the answer.
+        let asked =
+            self.context.enter(|| unsafe { cuda!(cuPointerGetAttribute((&raw mut kind).cast(), attribute, address)) });
+        asked.is_ok() && kind == sys::CUmemorytype::CU_MEMORYTYPE_HOST as u32
+    }
+
     unsafe fn retain_in_capture(&self, stream: Handle, object: Arc<dyn Any + Send + Sync>) -> Result<()> {
         // SAFETY: the contract is the caller's.
         unsafe { self.attach_to_graph(stream, object) }

@@ -110,6 +110,11 @@ pub trait Driver: Runtime + Sized {
     /// `memory` came from [`allocate_resident`](Self::allocate_resident), and no later work uses it.
     unsafe fn free_resident(&self, memory: *mut u8);
 
+    /// Whether an address that kernels can reach is known to be in the host's memory. Only speed depends on it.
+    fn is_host_address(&self, _address: u64) -> bool {
+        false
+    }
+
     /// Keeps `object` alive as long as the graph that `stream` is being captured into.
     ///
     /// # Safety

@@ -7,7 +7,7 @@ typedef struct {
 } Batch;
 
 // A distinct miss of a prefetch, in the list of its set.
-typedef struct __attribute__((aligned(16))) {
+typedef struct {
   i64 key;
   u32 set, next;
 } Miss;
@@ -17,7 +17,18 @@ typedef struct __attribute__((aligned(16))) {
 #define SEEN(p) ARRAY(u32, (p)->workspace + 256)
 #define LISTS(p) ARRAY(u32, (p)->workspace + 256 + (u64)(p)->capacity * 8)
 #define NOTES(p) ARRAY(u32, (p)->workspace + 256 + (u64)(p)->capacity * 12)
-#define MISSES(p) ARRAY(Miss, (p)->workspace + 256 + (u64)(p)->capacity * 16)
+#define MISSES(p) ARRAY(uint4, (p)->workspace + 256 + (u64)(p)->capacity * 16)
+
+// A miss moves as four words, because HIP copies no struct between address spaces.
+DEVICE void store_miss(const CacheParams *p, u64 position, Miss miss) {
+  MISSES(p)[position] = words_of(miss.key, miss.set, miss.next);
+}
+
+DEVICE Miss load_miss(const CacheParams *p, u64 position) {
+  const uint4 words = MISSES(p)[position];
+  const Miss miss = {(i64)((u64)words.y << 32 | words.x), words.z, words.w};
+  return miss;
+}
 
 // Enters the key at `position` in a hash table that is at most half full. Gives the key's entry, and whether this
 // call made it.

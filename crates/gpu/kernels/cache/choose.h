@@ -9,7 +9,7 @@ DEVICE u64 count_of_miss(const CacheParams *p, i64 key) { return p->lfu ? ARRAY(
 DEVICE u32 rank_of(const CacheParams *p, Miss miss, u64 count) {
   u32 rank = 0;
   for (u32 link = LISTS(p)[miss.set & (p->capacity - 1)]; link && rank < p->ways;) {
-    const Miss other = MISSES(p)[link - 1];
+    const Miss other = load_miss(p, link - 1);
     if (other.set == miss.set) {
       const u64 other_count = count_of_miss(p, other.key);
       rank += other_count > count || (other_count == count && other.key < miss.key);
@@ -19,37 +19,39 @@ DEVICE u32 rank_of(const CacheParams *p, Miss miss, u64 count) {
   return rank;
 }
 
-// A number that sorts a set's ways into the order of eviction: the occupant's merit, then the way in the lowest 7 bits.
-// An empty way has no merit.
-DEVICE u64 eviction_order(const CacheParams *p, u32 first, u32 way, u32 stamp, u32 now, bool pinned) {
-  if (!stamp) return way;
-  const u32 age = now - stamp;
-  if (age <= 2 || (pinned && ARRAY(u32, p->pins)[first + way])) return PROTECTED;
-  return ((p->lfu ? ARRAY(u64, p->slot_counts)[first + way] : (u64)~age) + 1) << 7 | way;
+// The search of a set for the way that comes next in the order of eviction. A way's order is its occupant's merit, then
+// the way in the lowest 7 bits. An empty way has no merit.
+typedef struct {
+  u32 first, now;
+  bool lfu, pinned;
+  u64 from, least;
+} Search;
+
+DEVICE void consider(const CacheParams *p, Search *search, u32 way, u32 stamp) {
+  const u32 age = search->now - stamp, slot = search->first + way;
+  const u64 merit = (search->lfu ? ARRAY(u64, p->slot_counts)[slot] : (u64)~age) + 1;
+  const bool is_free = (age > 2) & !(search->pinned && ARRAY(u32, p->pins)[slot]);
+  const u64 order = (stamp ? merit << 7 : 0) | way;
+  if ((is_free | !stamp) & (order >= search->from) & (order < search->least)) search->least = order;
 }
 
-DEVICE u64 least_from(u64 from, u64 least, u64 order) { return order >= from && order < least ? order : least; }
-
-// The least order of a set's ways that is `from` or more.
-DEVICE u64 next_victim(const CacheParams *p, u32 first, u64 from, u32 now, bool pinned) {
+// The least order of a set's free ways that is `from` or more.
+DEVICE u64 next_victim(const CacheParams *p, u32 first, u64 from, u32 now, bool lfu, bool pinned) {
   GLOBAL const u32 *stamps = ARRAY(u32, p->stamps) + first;
-  u64 least = PROTECTED;
+  Search search = {first, now, lfu, pinned, from, PROTECTED};
   u32 way = 0;
-  for (; p->ways % 16 == 0 && way < p->ways; way += 16) {
-    uint4 fours[4];
+  for (; p->ways % 8 == 0 && way < p->ways; way += 8) {
     UNROLL
-    for (u32 four = 0; four < 4; four++) fours[four] = ((GLOBAL const uint4 *)(stamps + way))[four];
-    UNROLL
-    for (u32 four = 0; four < 4; four++) {
-      const u32 at = way + 4 * four;
-      least = least_from(from, least, eviction_order(p, first, at, fours[four].x, now, pinned));
-      least = least_from(from, least, eviction_order(p, first, at + 1, fours[four].y, now, pinned));
-      least = least_from(from, least, eviction_order(p, first, at + 2, fours[four].z, now, pinned));
-      least = least_from(from, least, eviction_order(p, first, at + 3, fours[four].w, now, pinned));
+    for (u32 at = 0; at < 8; at += 4) {
+      const uint4 four = *(GLOBAL const uint4 *)(stamps + way + at);
+      consider(p, &search, way + at, four.x);
+      consider(p, &search, way + at + 1, four.y);
+      consider(p, &search, way + at + 2, four.z);
+      consider(p, &search, way + at + 3, four.w);
     }
   }
-  for (; way < p->ways; way++) least = least_from(from, least, eviction_order(p, first, way, stamps[way], now, pinned));
-  return least;
+  for (; way < p->ways; way++) consider(p, &search, way, stamps[way]);
+  return search.least;
 }
 
 // Pairs each listed miss with a way. Its note becomes the slot plus one, or zero.
@@ -62,12 +64,14 @@ KERNEL(cache_choose, CacheParams) {
   u32 conflicts = 0;
   FOR_EACH(i, p.keys.len) {
     if (!NOTES(&p)[i]) continue;
-    const Miss miss = MISSES(&p)[i];
+    const Miss miss = load_miss(&p, i);
     const u64 count = count_of_miss(&p, miss.key);
     const u32 rank = rank_of(&p, miss, count), first = miss.set * p.ways;
     u64 order = PROTECTED, from = 0;
     for (u32 turn = 0; turn <= rank && rank < p.ways && !closed; turn++) {
-      order = next_victim(&p, first, from, now, pinned);
+      // Constants leave the usual case without a branch.
+      order = p.lfu || pinned ? next_victim(&p, first, from, now, p.lfu, pinned)
+                              : next_victim(&p, first, from, now, false, false);
       if (order == PROTECTED) break;
       from = order + 1;
     }

@@ -28,7 +28,9 @@ DEVICE u32 sum_pieces(const CacheParams *p, float *sums, u32 start, u32 end, u32
     u64 row[IN_FLIGHT];
     uint4 held[IN_FLIGHT];
     UNROLL
-    for (u32 turn = 0; turn < IN_FLIGHT; turn++) row[turn] = first + turn < end ? ARRAY(u64, p->workspace)[first + turn] : 0;
+    for (u32 turn = 0; turn < IN_FLIGHT; turn++) {
+      row[turn] = first + turn < end ? ARRAY(u64, p->workspace)[first + turn] : 0;
+    }
     UNROLL
     for (u32 turn = 0; turn < IN_FLIGHT; turn++) held[turn] = load_piece(row[turn], piece * unit, unit);
     UNROLL

@@ -25,7 +25,7 @@ KERNEL(cache_probe, CacheParams) {
       miss.key = key;
       miss.set = set_of(p.sets, key);
       miss.next = atomic_exchange_u32(LISTS(&p) + (miss.set & (p.capacity - 1)), (u32)i + 1);
-      MISSES(&p)[i] = miss;
+      store_miss(&p, i, miss);
     }
     NOTES(&p)[i] = listed;
   }

@@ -4,12 +4,13 @@
 KERNEL(cache_replace, CacheParams) {
   SHARED Copies copies;
   SHARED u32 sum;
-  take_turn();
+  // It can take long, so its successor must not start early and hold the device's units meanwhile.
+  wait_for_predecessor();
   u32 evictions = 0;
   FOR_EACH_TILE(first, p, p.keys.len) {
     const u64 i = first + thread_index();
     const u32 note = thread_index() < p.tile && i < p.keys.len ? NOTES(&p)[i] : 0, slot = note - 1;
-    const i64 key = note ? MISSES(&p)[i].key : -1;
+    const i64 key = note ? load_miss(&p, i).key : -1;
     begin_copies(&copies);
     if (note) {
       const bool dirty = ARRAY(u8, p.dirty)[slot];

@@ -14,15 +14,12 @@ typedef struct {
 
 // A piece from a row at address zero is zeros.
 DEVICE uint4 load_piece(u64 row, i64 offset, u32 unit) {
-  uint4 piece;
-  piece.x = piece.y = piece.z = piece.w = 0;
+  uint4 piece = words_of(0, 0, 0);
   if (!row) return piece;
   if (unit == 16) {
     piece = *ARRAY(uint4, row + offset);
   } else if (unit == 8) {
-    const u64 both = *ARRAY(u64, row + offset);
-    piece.x = (u32)both;
-    piece.y = (u32)(both >> 32);
+    piece = words_of(*ARRAY(i64, row + offset), 0, 0);
   } else {
     piece.x = unit == 4 ? *ARRAY(u32, row + offset) : (u32)*ARRAY(u16, row + offset);
   }

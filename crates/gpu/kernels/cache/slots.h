@@ -2,7 +2,8 @@
 
 KERNEL(cache_flush, CacheParams) {
   SHARED Copies copies;
-  take_turn();
+  // It can take long, so its successor must not start early and hold the device's units meanwhile.
+  wait_for_predecessor();
   const u64 slots = p.sets.count * p.ways;
   FOR_EACH_TILE(first, p, slots) {
     const u32 slot = (u32)first + thread_index();

@@ -36,7 +36,7 @@ typedef struct {
 #define FOR_EACH(i, count) \
   for (u64 i = (u64)block_index() * THREADS + thread_index(); i < (count); i += (u64)block_count() * THREADS)
 
-// Every kernel starts with this, so that the launches of a step overlap.
+// Short kernels start with this, so that the launches of a step overlap.
 DEVICE void take_turn() {
   release_successor();
   wait_for_predecessor();
@@ -46,16 +46,22 @@ DEVICE u64 element(const Operand *operand, u64 row, u64 col) {
   return operand->address + row * operand->row + col * operand->col;
 }
 
-DEVICE i64 integer(const Operand *vector, u64 index) { return integer_at(element(vector, index, 0), (u32)vector->bytes); }
+DEVICE i64 integer(const Operand *vector, u64 index) {
+  return integer_at(element(vector, index, 0), (u32)vector->bytes);
+}
+
+DEVICE uint4 words_of(i64 pair, u32 third, u32 fourth) {
+  uint4 words;
+  words.x = (u32)pair;
+  words.y = (u32)((u64)pair >> 32);
+  words.z = third;
+  words.w = fourth;
+  return words;
+}
 
 DEVICE void raise_alarm(const CacheParams *p, u32 fault, u64 position, i64 value) {
   atomic_add_u64(&HEADER(p)->out_of_range, (u64)1);
-  uint4 alarm;
-  alarm.x = (u32)value;
-  alarm.y = (u32)((u64)value >> 32);
-  alarm.z = (u32)position;
-  alarm.w = fault;
-  *ARRAY(uint4, p->alarm) = alarm;
+  *ARRAY(uint4, p->alarm) = words_of(value, (u32)position, fault);
 }
 
 // The key, or -1 in place of one that is past the table.

@@ -32,6 +32,9 @@ const UPDATE: &[Source] = &[SETS, CACHE_STATE, ROWS, BATCH, source!("cache/updat
 const THREADS: u32 = 256;
 /// The bytes that one block copies at once.
 const ROUND_BYTES: u64 = THREADS as u64 * 64;
+/// The blocks that a prefetch from host memory takes. They keep the bus busy, and leave the rest of the device to other
+/// streams.
+const HOST_BLOCKS: u64 = 16;
 /// The room for the `Batch` at the start of the workspace.
 const BATCH_BYTES: usize = 256;
 
@@ -200,7 +203,12 @@ impl<D: Driver> Prepared<D> {
                 Work::SlotTiles => (slots, tile(slots)),
                 Work::BagPieces => (params.args.data.len * (row_bytes / u64::from(params.unit)), THREADS),
             };
-            let grid = Grid { early_start: true, ..Grid::over(items.div_ceil(params.tile.into())) };
+            let mut blocks = items.div_ceil(params.tile.into());
+            let is_background = matches!((self.problem.step, work), (CacheStep::Prefetch, Work::KeyTiles));
+            if is_background && blocks > HOST_BLOCKS && gpu.driver().is_host_address(params.args.table.address) {
+                blocks = HOST_BLOCKS;
+            }
+            let grid = Grid { early_start: true, ..Grid::over(blocks) };
             // SAFETY: the stream is live, and the parameters describe the caller's operands.
             unsafe { gpu.launch(function, stream, grid, &params) }?;
         }
