@@ -15,13 +15,32 @@ fn refused(bytes: usize) -> Error {
     Error::OutOfMemory(format!("the host refused {bytes} bytes"))
 }
 
+/// Asks for huge pages for the whole ones inside an allocation. Without them, nearly every random access to a large
+/// array also misses the TLB.
+#[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
+pub(crate) fn prefer_huge_pages(memory: *mut u8, bytes: usize) {
+    #[cfg(target_os = "linux")]
+    {
+        const HUGE_PAGE: usize = 2 << 20;
+        let before = memory.align_offset(HUGE_PAGE);
+        if let pages @ 1.. = bytes.saturating_sub(before) / HUGE_PAGE {
+            // SAFETY: the advice changes no contents. Refusing it costs only speed.
+            unsafe { libc::madvise(memory.wrapping_add(before).cast(), pages * HUGE_PAGE, libc::MADV_HUGEPAGE) };
+        }
+    }
+}
+
 impl Runtime for HostMemory {
     const ASYNCHRONOUS: bool = false;
 
     unsafe fn allocate(&self, _: Handle, _: MemoryKind, bytes: usize) -> Result<*mut u8> {
         // SAFETY: the layout is not empty.
         let memory = unsafe { alloc::alloc(layout(bytes)?) };
-        if memory.is_null() { Err(refused(bytes)) } else { Ok(memory) }
+        if memory.is_null() {
+            return Err(refused(bytes));
+        }
+        prefer_huge_pages(memory, bytes);
+        Ok(memory)
     }
 
     unsafe fn free(&self, _: Handle, _: MemoryKind, memory: *mut u8, bytes: usize) -> Result<()> {

@@ -34,10 +34,8 @@ thread_local!(static MEMORY: Owned = const { Owned(Cell::new(ptr::null_mut())) }
 fn allocate() -> *mut u8 {
     // SAFETY: the layout is not empty.
     let memory = unsafe { alloc::alloc(LAYOUT) };
-    #[cfg(target_os = "linux")]
     if !memory.is_null() {
-        // SAFETY: the range is this allocation, and the advice changes no contents. Refusing it costs only speed.
-        unsafe { libc::madvise(memory.cast(), BYTES, libc::MADV_HUGEPAGE) };
+        crate::memory::prefer_huge_pages(memory, BYTES);
     }
     memory
 }
