@@ -6,6 +6,7 @@
 //!
 //! The suite uses only polygemm's public API, and its oracle shares no code with any back end.
 
+mod cache;
 mod cases;
 mod check;
 mod files;

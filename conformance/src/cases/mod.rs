@@ -3,6 +3,7 @@
 //! A GPU compiles a kernel for each combination of types, layouts and epilogue. So cases vary sizes and values freely,
 //! and share those combinations where they can.
 
+mod cache;
 mod dense;
 mod lookup;
 mod random;
@@ -13,7 +14,9 @@ use std::{collections::HashSet, path::PathBuf};
 use polygemm::Result;
 
 use crate::{
-    Case, Check, files,
+    Case, Check,
+    cache::CacheCheck,
+    files,
     lookup::LookupCheck,
     product::{ProductCheck, spec::Spec},
     words::{Words, invalid},
@@ -87,6 +90,7 @@ pub(crate) fn load(full: bool, paths: &[PathBuf]) -> Result<Vec<Case>> {
     dense::add(&mut suite);
     sparse::add(&mut suite);
     lookup::add(&mut suite);
+    cache::add(&mut suite);
     random::add(&mut suite);
     Ok(suite.cases)
 }
@@ -102,6 +106,11 @@ pub(crate) fn parse(name: &str) -> Result<Box<dyn Check>> {
     Ok(match words.op {
         "gemm" | "bsr" => Box::new(ProductCheck { spec: Spec::parse(words)?, recorded: None }),
         "lookup" => Box::new(LookupCheck::parse(words)?),
-        _ => return Err(invalid(format!("{name:?} is no case's name, and does not start with gemm, bsr or lookup"))),
+        "cache" => Box::new(CacheCheck::parse(words)?),
+        _ => {
+            return Err(invalid(format!(
+                "{name:?} is no case's name, and does not start with gemm, bsr, lookup or cache"
+            )));
+        }
     })
 }

@@ -80,11 +80,22 @@ fn lookup(rng: &mut Rng) -> String {
     )
 }
 
+fn cache(rng: &mut Rng) -> String {
+    let (sets, ways, dim, n) = (size(rng, 12), size(rng, 70), size(rng, 24), size(rng, 300));
+    let (ways, rows, out) = (pick(rng, &[ways, 32]), size(rng, 2000), placement(rng, true));
+    let (dtype, policy) = (pick(rng, &["f32", "f16", "bf16"]), pick(rng, &["lru", "lfu"]));
+    format!("cache sets={sets} ways={ways} rows={rows} dim={dim} n={n} type={dtype} policy={policy} out={out}")
+}
+
 pub(super) fn add(suite: &mut Suite) {
     for seed in 0..if suite.full { 10 * COUNT } else { COUNT } {
         let mut rng = Rng::with_seed(seed);
         for make in [gemm, gemm, bsr, lookup] {
             suite.describe("random", make(&mut rng));
+        }
+        // One such case is a hundred calls.
+        if seed % 4 == 0 {
+            suite.describe("random", cache(&mut rng));
         }
     }
 }

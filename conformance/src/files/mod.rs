@@ -5,11 +5,12 @@ mod container;
 use std::{collections::HashSet, path::PathBuf};
 
 use container::{Container, Operands};
-use polygemm::{DType, Error, Result};
+use polygemm::{CacheConfig, DType, Error, Result};
 use serde::Deserialize;
 
 use crate::{
-    Case, Check, Fault, Profile, Session,
+    Case, Check,
+    cache::trace::{KEY_LIMIT, MOST_WAYS, TraceCheck},
     lookup::{LookupCheck, Table},
     product::{
         ProductCheck, Recorded,
@@ -198,25 +199,17 @@ fn cache_lookup(operands: &mut Operands<'_>, invalid_index: i64) -> Result<Box<d
     Ok(Box::new(check))
 }
 
-fn cache_trace(
-    operands: &mut Operands<'_>,
-    _policy: &str,
-    _sets: usize,
-    _ways: usize,
-) -> Result<Box<dyn Check>, Refusal> {
-    struct NoCache;
-
-    impl Check for NoCache {
-        fn profile(&self) -> Profile {
-            Profile { op: "cache_trace", ..Profile::default() }
-        }
-
-        fn run(&self, _: &mut Session<'_>) -> Result<(), Fault> {
-            Err(Fault::Unsupported("this build has no EmbeddingCache".into()))
-        }
+fn cache_trace(operands: &mut Operands<'_>, policy: &str, sets: usize, ways: usize) -> Result<Box<dyn Check>, Refusal> {
+    let config = CacheConfig::new(sets).ways(ways).policy(policy.parse().map_err(|error: Error| error.to_string())?);
+    if ways > 128 || !(1..=MOST_WAYS).contains(&sets.saturating_mul(ways)) {
+        return Err(format!("{sets} sets of {ways} ways are not 1 to 128 ways a set, and 1 to {MOST_WAYS} in all"));
     }
-
-    let [steps, _] = operands.take("keys", &INDICES)?.axes()?;
-    operands.take("hits", &INDICES)?.shaped(&[steps])?;
-    Ok(Box::new(NoCache))
+    let keys = operands.take("keys", &INDICES)?;
+    let [steps, count] = keys.axes()?;
+    let hits = operands.take("hits", &INDICES)?.shaped(&[steps])?.integers().into_iter().map(i128::from).sum();
+    let check = TraceCheck { config, keys: keys.integers(), count, hits };
+    if let Some(position) = check.keys.iter().position(|&key| key >= KEY_LIMIT) {
+        return Err(keys.refuse(format_args!("element {position} is not below the limit of {KEY_LIMIT}")));
+    }
+    Ok(Box::new(check))
 }
