@@ -104,11 +104,56 @@ typedef uint32_t polygemm_activation;
 #endif // __STDC_VERSION__ >= 202311L
 #endif // __cplusplus
 
+// Which row a full set gives up.
+enum polygemm_policy
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : uint32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
+  // The one whose last prefetch is longest ago.
+  POLYGEMM_LRU = 0,
+  // The one that prefetches have named least often, unless the newcomer is rarer still.
+  POLYGEMM_LFU = 1,
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum polygemm_policy polygemm_policy;
+#else
+typedef uint32_t polygemm_policy;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
+
+// How the rows of a bag become one.
+enum polygemm_pooling
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : uint32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
+  // Their sum.
+  POLYGEMM_SUM = 0,
+  // Their mean. Skipped keys do not count.
+  POLYGEMM_MEAN = 1,
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum polygemm_pooling polygemm_pooling;
+#else
+typedef uint32_t polygemm_pooling;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
+
 // The validated indices of a block-sparse matrix, with the kernels prepared for them. It is immutable.
 typedef struct polygemm_bsr polygemm_bsr;
 
 // Memory that polygemm allocated. Ops take any memory of their device, so using this is optional.
 typedef struct polygemm_buffer polygemm_buffer;
+
+// A set-associative cache of the rows of a table.
+//
+// Keys are i32 or i64 vectors of row numbers, and a negative one is skipped. Steps take effect in the order of the
+// calls, on whichever streams. A key past the table is POLYGEMM_BAD_INDEX: at once on the CPU, and on a GPU from the
+// next call that waits for the stream. Its step changes nothing in the cache or the table.
+typedef struct polygemm_cache polygemm_cache;
 
 // An open CPU or GPU.
 typedef struct polygemm_device polygemm_device;
@@ -137,6 +182,26 @@ typedef struct polygemm_matrix {
   // Along the outer and the inner batch axis.
   ptrdiff_t batch_stride[2];
 } polygemm_matrix;
+
+// What a cache has done since it was made or imported tags.
+typedef struct polygemm_cache_counters {
+  // Prefetches.
+  uint64_t prefetches;
+  // Prefetched keys that were resident already, repeats included.
+  uint64_t hits;
+  // Prefetched keys that were not, repeats included.
+  uint64_t misses;
+  // Distinct misses of a prefetch that got a way.
+  uint64_t loads;
+  // Distinct misses of a prefetch that got none.
+  uint64_t conflicts;
+  // Rows that gave up their way.
+  uint64_t evictions;
+  // Dirty rows that were written to the table.
+  uint64_t write_backs;
+  // Keys, slots, indices and offsets that were out of range.
+  uint64_t out_of_range;
+} polygemm_cache_counters;
 
 // out[i,j] = activation(alpha * left_alpha[i] * right_alpha[j] * sum + beta * input[i,j])
 //
@@ -177,6 +242,93 @@ typedef struct polygemm_bsr_indices {
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
+
+// Makes an empty cache of `sets * ways` rows, with 1 to 128 ways and a polygemm_policy.
+//
+// `table` is f32, f16 or bf16 with contiguous rows, in device or pinned memory that outlives the cache.
+polygemm_status polygemm_cache_create(const struct polygemm_stream *stream,
+                                      const struct polygemm_matrix *table,
+                                      size_t sets,
+                                      size_t ways,
+                                      uint32_t policy,
+                                      struct polygemm_cache **cache);
+
+// Writes the dirty rows back, waits for that, and frees the cache.
+void polygemm_cache_destroy(struct polygemm_cache *cache);
+
+// Queues the mapping of the `indices` of several features to the i64 `keys` of the table that holds all their rows.
+//
+// `features` has two i64 for each feature: the table row of its index 0, negative if it is not cached, and its number
+// of rows. `offsets` says where each bag starts, and then where the last one ends; the features own equally many bags,
+// in order. A negative index and one of an uncached feature give -1.
+polygemm_status polygemm_cache_map_keys(const struct polygemm_stream *stream,
+                                        const struct polygemm_cache *cache,
+                                        const struct polygemm_matrix *indices,
+                                        const struct polygemm_matrix *offsets,
+                                        const struct polygemm_matrix *features,
+                                        const struct polygemm_matrix *keys);
+
+// Queues the loading of the keys' rows, which are then protected until the second following prefetch.
+polygemm_status polygemm_cache_prefetch(const struct polygemm_stream *stream,
+                                        const struct polygemm_cache *cache,
+                                        const struct polygemm_matrix *keys);
+
+// Queues a lookup. `slots` gets an i32 for each key: set * ways + way, or -1.
+polygemm_status polygemm_cache_find(const struct polygemm_stream *stream,
+                                    const struct polygemm_cache *cache,
+                                    const struct polygemm_matrix *keys,
+                                    const struct polygemm_matrix *slots);
+
+// Queues a copy of the latest value of each key's row to a row of `out`; zeros for a skipped key.
+polygemm_status polygemm_cache_gather(const struct polygemm_stream *stream,
+                                      const struct polygemm_cache *cache,
+                                      const struct polygemm_matrix *keys,
+                                      const struct polygemm_matrix *out);
+
+// Queues a gather that pools each bag of keys by a polygemm_pooling into a row of `out`, which may be f32.
+//
+// `offsets` says where each bag starts, and then where the last one ends.
+polygemm_status polygemm_cache_pool(const struct polygemm_stream *stream,
+                                    const struct polygemm_cache *cache,
+                                    const struct polygemm_matrix *keys,
+                                    const struct polygemm_matrix *offsets,
+                                    uint32_t pooling,
+                                    const struct polygemm_matrix *out);
+
+// Queues the overwriting of each key's row, resident or not. Of repeated keys the last wins.
+polygemm_status polygemm_cache_update(const struct polygemm_stream *stream,
+                                      const struct polygemm_cache *cache,
+                                      const struct polygemm_matrix *keys,
+                                      const struct polygemm_matrix *rows);
+
+// Queues the writing of every dirty row to the table.
+polygemm_status polygemm_cache_flush(const struct polygemm_stream *stream, const struct polygemm_cache *cache);
+
+// As polygemm_cache_find, and keeps the rows that it finds from eviction until `slots` are unpinned.
+polygemm_status polygemm_cache_pin(const struct polygemm_stream *stream,
+                                   const struct polygemm_cache *cache,
+                                   const struct polygemm_matrix *keys,
+                                   const struct polygemm_matrix *slots);
+
+// Queues the undoing of the pin that gave these slots. Pins nest.
+polygemm_status polygemm_cache_unpin(const struct polygemm_stream *stream,
+                                     const struct polygemm_cache *cache,
+                                     const struct polygemm_matrix *slots);
+
+// Queues the writing of the resident keys as FBGEMM's i64 tags: a row for each set, with -1 in an empty way.
+polygemm_status polygemm_cache_export_tags(const struct polygemm_stream *stream,
+                                           const struct polygemm_cache *cache,
+                                           const struct polygemm_matrix *tags);
+
+// Flushes the cache, starts it afresh with the table's rows that FBGEMM's tags name, and waits for that.
+polygemm_status polygemm_cache_import_tags(const struct polygemm_stream *stream,
+                                           const struct polygemm_cache *cache,
+                                           const struct polygemm_matrix *tags);
+
+// Waits for the steps that have been queued, and gives the counters.
+polygemm_status polygemm_cache_stats(const struct polygemm_stream *stream,
+                                     const struct polygemm_cache *cache,
+                                     struct polygemm_cache_counters *counters);
 
 // Queues a lookup of i32 or i64 `keys` in i64 `tags`, which has one row for each set and -1 in an empty way.
 //

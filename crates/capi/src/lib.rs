@@ -8,6 +8,7 @@
 #![allow(non_camel_case_types, reason = "the names are C's")]
 #![allow(clippy::missing_safety_doc, reason = "the crate states the one contract that all functions share")]
 
+mod cache;
 mod lookup;
 mod matrix;
 mod memory;

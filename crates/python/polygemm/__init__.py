@@ -4,6 +4,6 @@ The arrays' device picks the back end, nothing is copied, and work is queued on 
 """
 
 from ._bsr import Bsr
-from ._native import __version__, bsr_addmm, cache_lookup, gemm
+from ._native import EmbeddingCache, __version__, bsr_addmm, cache_lookup, gemm
 
-__all__ = ["Bsr", "__version__", "bsr_addmm", "cache_lookup", "gemm"]
+__all__ = ["Bsr", "EmbeddingCache", "__version__", "bsr_addmm", "cache_lookup", "gemm"]

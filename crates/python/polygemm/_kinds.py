@@ -49,6 +49,12 @@ class Library:
         """The handle of the current stream of a GPU, if the library has one."""
         return None
 
+    def cached(self, table: Any, device: Any) -> tuple[Any, Any]:
+        """What an embedding cache holds of its table, and an array on the device that the cache is on."""
+        if device is not None:
+            raise ValueError("`device` needs a PyTorch tensor as the table; any other is cached on its own device")
+        return table, table
+
 
 class Jax(Library):
     immutable = True
@@ -127,6 +133,15 @@ class Torch(Library):
 
     def stream_handle(self, ordinal: int) -> int | None:
         return int(self.stream(ordinal).cuda_stream)
+
+    def cached(self, table: Any, device: Any) -> tuple[Any, Any]:
+        # An alias keeps the memory alive even if the caller points the tensor at other memory.
+        table = table.detach()
+        pinned = table.is_pinned()
+        anchor = table.new_empty(0, device=device if device is not None else "cuda" if pinned else table.device)
+        if anchor.device != table.device and not pinned:
+            raise ValueError(f"`table` is on {table.device} and not pinned, so {anchor.device} cannot reach it")
+        return table, anchor
 
 
 LIBRARIES: dict[str, type[Library]] = {"torch": Torch, "numpy": NumPy, "cupy": CuPy, "jax": Jax, "jaxlib": Jax}

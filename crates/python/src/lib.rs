@@ -4,6 +4,7 @@
 
 mod array;
 mod bsr;
+mod cache;
 mod dlpack;
 mod error;
 mod kind;
@@ -26,6 +27,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         bsr::Bsr,
+        cache::EmbeddingCache,
         lookup::cache_lookup,
         product::{bsr_addmm, gemm},
         run_command,

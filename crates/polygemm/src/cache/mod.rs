@@ -118,6 +118,15 @@ impl EmbeddingCache<'static> {
         let layout = checked_table(stream, &MatMut::new(&mut table, [rows, dim])?.raw)?;
         Self::over(stream, layout, Holder::Cache(Box::new(table)), config)
     }
+
+    /// As [`new`](Self::new), for a table that something else owns and that no lifetime describes.
+    ///
+    /// # Safety
+    ///
+    /// The table outlives the cache and the graphs that hold its steps. Nothing else uses it while a step runs.
+    pub unsafe fn foreign(stream: &Stream, table: MatMut<'_>, config: CacheConfig) -> Result<Self> {
+        Self::over(stream, checked_table(stream, &table.raw)?, Holder::Lender(None), config)
+    }
 }
 
 /// The layout of a table that a cache on `stream` can serve.

@@ -164,8 +164,7 @@ impl Stream {
         // SAFETY: both ranges hold the data's bytes, and the exclusive borrow keeps them apart.
         ordered(&self.queue, [(&buffer.allocation, Access::Read)].into_iter(), || unsafe {
             self.read_raw(from, bytemuck::cast_slice_mut(data))
-        })?;
-        self.device.0.alarms.check(&self.queue)
+        })
     }
 
     /// Queues a copy of a range of one buffer into another, from element `offset` on. Either may be pinned.
@@ -214,8 +213,7 @@ impl Stream {
     pub unsafe fn read_raw(&self, from: *const u8, data: &mut [u8]) -> Result<()> {
         self.refuse_capture("copy host memory on")?;
         // SAFETY: the caller vouches for `from`, and the copy is over before `data` is released.
-        unsafe { self.queue_copy(Direction::Download, data.as_mut_ptr(), from, data.len()) }
-            .and(self.queue.synchronize())
+        unsafe { self.queue_copy(Direction::Download, data.as_mut_ptr(), from, data.len()) }.and(self.synchronize())
     }
 
     /// Queues a copy between two device addresses.
