@@ -9,7 +9,7 @@ use polygemm::{
 };
 
 use crate::{
-    Candidate, Measurement,
+    Candidate, Measurement, cache,
     peers::{self, Library},
 };
 
@@ -126,6 +126,7 @@ impl Harness {
         }
         let untuned = result.candidates.iter().find(|it| it.kernel == *default && chosen.kernel() != default);
         result.default_micros = untuned.and_then(|candidate| candidate.micros);
+        result.candidates.extend(self.through_cache(&row.problem, trial)?);
         result.fault = fault.or(trial.check(Contender::OneShot)?);
         result.verified = result.fault.is_none();
         result.peers.extend(self.time_host_map(&row.problem)?.map(|micros| ("cpu-map".to_owned(), micros)));
@@ -139,6 +140,18 @@ impl Harness {
             }
         }
         Ok(Some(result))
+    }
+
+    /// Checks and times a lookup through an embedding cache, if the device has the room and the kernels for one.
+    fn through_cache(&self, problem: &Problem, trial: &mut Trial) -> Result<Option<Candidate>> {
+        let &Problem::Lookup(lookup) = problem else { return Ok(None) };
+        let call = cache::lookups(lookup);
+        let fault = match trial.check(Contender::Peer(&call)) {
+            Err(Error::OutOfMemory(_) | Error::Unsupported(_)) => return Ok(None),
+            checked => checked.context(cache::NAME)?,
+        };
+        let micros = trial.time(&[Contender::Peer(&call)], &self.effort)?[0].micros();
+        Ok(Some(Candidate { kernel: cache::NAME.into(), micros: Some(micros), fault }))
     }
 
     fn time_host_map(&self, problem: &Problem) -> Result<Option<f64>> {

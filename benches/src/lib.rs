@@ -2,6 +2,7 @@
 //!
 //! It uses only polygemm's public API. `polygemm bench` is its command line.
 
+mod cache;
 mod chart;
 mod harness;
 mod overhead;

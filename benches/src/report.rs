@@ -38,7 +38,7 @@ pub struct Measurement {
     pub peer_host_micros: BTreeMap<String, f64>,
     /// Floating-point operations, or keys.
     pub work: f64,
-    /// The kernels that were asked for by name, and the default if it was not chosen.
+    /// The kernels that were asked for by name, the default if it was not chosen, and a lookup's `EmbeddingCache`.
     pub candidates: Vec<Candidate>,
     /// Why a peer is missing.
     pub notes: Vec<String>,

@@ -38,9 +38,7 @@ struct Cache<'a> {
 
 impl<'a> Cache<'a> {
     fn new(lookup: &'a Lookup, placement: &'a Placement) -> Result<Self> {
-        // Sets fill unevenly, so a full cache needs more keys than it has ways.
-        let offered = f64::from(lookup.sets * lookup.ways) * if lookup.fill < 1.0 { lookup.fill } else { 1.5 };
-        let offered = (offered as usize).clamp(1, Lookup::INVALID_INDEX as usize / 2);
+        let offered = lookup.key_limit() / 2;
         let cache = Self { lookup, placement, tags: zeros(placement.len)?, kept: zeros(offered)? };
         let occupied = zeros::<AtomicU8>(lookup.sets as usize)?;
         for_each(placement.len, |place| cache.tags[place].store(-1, Relaxed));

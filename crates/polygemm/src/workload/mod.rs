@@ -102,8 +102,15 @@ pub struct Lookup {
 }
 
 impl Lookup {
-    /// The key that is skipped.
-    pub const INVALID_INDEX: i64 = i32::MAX as i64;
+    /// The key that is skipped. It is negative, so that an embedding cache skips it too.
+    pub const INVALID_INDEX: i64 = -2;
+
+    /// A number that every key is below.
+    pub fn key_limit(&self) -> usize {
+        // Sets fill unevenly, so a full cache needs more keys than it has ways. Only even keys are resident.
+        let offered = f64::from(self.sets * self.ways) * if self.fill < 1.0 { self.fill } else { 1.5 };
+        2 * (offered as usize).clamp(1, i32::MAX as usize / 2)
+    }
 }
 
 impl Problem {
