@@ -41,6 +41,9 @@ unsafe impl Send for Allocation {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Allocation {}
 
+/// The most streams that a history holds on to. A server's weights may meet a new one in every request.
+const MOST_USERS: usize = 32;
+
 /// Uses are numbered by a clock that ticks at each.
 #[derive(Default)]
 struct History {
@@ -75,8 +78,23 @@ impl History {
         }
     }
 
+    /// Lets go of the stream whose last use is oldest. The newest user waits for it, and then stands in for it.
+    #[cold]
+    fn forget_oldest(&mut self) -> Result<()> {
+        let Some((newest, others)) = self.users.split_last_mut() else { return Ok(()) };
+        let Some((index, oldest)) = others.iter().enumerate().min_by_key(|(_, user)| user.used) else { return Ok(()) };
+        newest.queue.follow(&oldest.queue)?;
+        (newest.used, newest.wrote) = (newest.used.max(oldest.used), newest.wrote.max(oldest.wrote));
+        self.users.remove(index);
+        Ok(())
+    }
+
     fn wait(&mut self, queue: &Arc<Queue>, access: Access) -> Result<()> {
-        let index = self.user(queue);
+        let mut index = self.user(queue);
+        if index >= MOST_USERS && index == self.users.len() - 1 {
+            self.forget_oldest()?;
+            index -= 1;
+        }
         let User { after_uses, after_writes, .. } = self.users[index];
         for other in &self.users {
             if other.wrote > after_writes || (access == Access::Write && other.used > after_uses) {
