@@ -186,7 +186,12 @@ impl Driver for Cuda {
     fn describe(&self) -> Vec<(&'static str, String)> {
         let cublaslt = cublaslt::version(self.api).map(|version| format!(", cuBLASLt {version}")).unwrap_or_default();
         let libraries = format!("NVRTC {}{cublaslt}", self.nvrtc.version());
-        vec![("driver", self.driver_version()), ("libraries", libraries), ("emulated", "false".into())]
+        vec![
+            ("driver", self.driver_version()),
+            ("libraries", libraries),
+            ("emulated", "false".into()),
+            ("prebuilt", "cublaslt".into()),
+        ]
     }
 
     fn register(&self, registry: &mut Registry<Backend>) {

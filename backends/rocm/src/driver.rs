@@ -146,7 +146,12 @@ impl Driver for Rocm {
             Ok(blas) => format!("hiprtc, rocBLAS {}", blas.library.version),
             Err(error) => format!("hiprtc, no rocBLAS ({error})"),
         };
-        vec![("driver", self.card.api.name()), ("libraries", libraries), ("emulated", self.emulated.to_string())]
+        vec![
+            ("driver", self.card.api.name()),
+            ("libraries", libraries),
+            ("emulated", self.emulated.to_string()),
+            ("prebuilt", "rocblas".into()),
+        ]
     }
 
     fn register(&self, registry: &mut Registry<Backend>) {

@@ -1,6 +1,6 @@
 //! Gemm and BatchedGemm.
 
-use super::{Suite, TYPES, edges, epilogues};
+use super::{Suite, TYPES, edges, epilogue_data, epilogues};
 
 /// The four layouts of A and B, with lines that the fastest kernels can load.
 pub(super) const LAYOUTS: [&str; 4] = [
@@ -98,11 +98,12 @@ fn epilogue(suite: &mut Suite) {
                 suite.describe("epilogue", format!("gemm type={types} m=131 n=141 k=151 out=t {epilogue}"));
                 suite.describe("epilogue", format!("gemm type={types} batch=41 m=16 n=16 k=16 {epilogue}"));
             }
-            let data = if types.starts_with("i8") { "counts" } else { ["special", "normal", "counts"][turn % 3] };
-            suite.describe(
-                "epilogue",
-                format!("gemm type={types} batch=2 m=72 n=136 k=88 {layout} {epilogue} data={data}"),
-            );
+            for data in epilogue_data(types, turn) {
+                suite.describe(
+                    "epilogue",
+                    format!("gemm type={types} batch=2 m=40 n=72 k=88 {layout} {epilogue} data={data}"),
+                );
+            }
         }
     }
 }

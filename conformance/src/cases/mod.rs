@@ -5,16 +5,20 @@
 
 mod cache;
 mod dense;
+mod large;
 mod lookup;
+mod pitfalls;
 mod random;
+mod refusals;
+mod runtime;
 mod sparse;
 
 use std::{collections::HashSet, path::PathBuf};
 
-use polygemm::Result;
+use polygemm::{OpId, Result};
 
 use crate::{
-    Case, Check,
+    Case, Check, Fault, Scenario, Session,
     cache::CacheCheck,
     files,
     lookup::LookupCheck,
@@ -57,6 +61,12 @@ fn epilogues(types: &str) -> Vec<String> {
     ]
 }
 
+/// The values that the epilogue of that turn meets besides small whole numbers. Each has to pass NaN on.
+fn epilogue_data(types: &str, turn: usize) -> impl Iterator<Item = &'static str> {
+    let kinds = ["counts", "special", "normal"];
+    kinds.into_iter().take(if types.starts_with("i8") { 1 } else { 2 + turn % 2 })
+}
+
 /// The cases so far.
 pub(crate) struct Suite {
     /// Whether the slow and the large cases are wanted too.
@@ -71,6 +81,16 @@ impl Suite {
         let name = format!("{group}/{}", text.as_ref().split_whitespace().collect::<Vec<_>>().join(" "));
         let check = parse(&name).unwrap_or_else(|error| panic!("the suite's own case {name:?} is invalid: {error}"));
         self.add(name, check);
+    }
+
+    /// Adds a case that is one function, and tests the library and the runtime more than any one op.
+    fn scenario(
+        &mut self,
+        name: String,
+        work: u64,
+        body: impl Fn(&Session<'_>) -> Result<(), Fault> + Send + Sync + 'static,
+    ) {
+        self.add(name, Box::new(Scenario { op: OpId::GEMM, work, body }));
     }
 
     /// Adds a case of any kind. Its name is a group, a slash, and what it checks.
@@ -92,6 +112,12 @@ pub(crate) fn load(full: bool, paths: &[PathBuf]) -> Result<Vec<Case>> {
     lookup::add(&mut suite);
     cache::add(&mut suite);
     random::add(&mut suite);
+    pitfalls::add(&mut suite);
+    refusals::add(&mut suite);
+    runtime::add(&mut suite);
+    if full {
+        large::add(&mut suite);
+    }
     Ok(suite.cases)
 }
 

@@ -1,6 +1,6 @@
 //! BsrAddmm.
 
-use super::{Suite, TYPES, edges, epilogues};
+use super::{Suite, TYPES, edges, epilogue_data, epilogues};
 
 /// The layouts of B and the output: PyTorch's, a linear layer's, and the two mixed ones.
 pub(super) const LAYOUTS: [&str; 4] =
@@ -113,8 +113,8 @@ fn epilogue(suite: &mut Suite) {
     for (index, types) in TYPES.into_iter().enumerate() {
         for (turn, epilogue) in epilogues(types).into_iter().enumerate() {
             let (matrix, layout) = (about(SIDES[(index + turn) % 4], 150, 200), LAYOUTS[(index + turn / 4) % 2]);
-            let data = if types.starts_with("i8") { "counts" } else { ["special", "normal", "counts"][turn % 3] };
-            for rest in ["n=7".into(), "n=136 pattern=uneven".into(), format!("batch=2 n=40 data={data}")] {
+            let batches = epilogue_data(types, turn).map(|data| format!("batch=2 n=24 data={data}"));
+            for rest in ["n=7".into(), "n=136 pattern=uneven".into()].into_iter().chain(batches) {
                 suite.describe("epilogue", format!("bsr type={types} {matrix} {layout} {epilogue} {rest}"));
             }
         }

@@ -95,16 +95,6 @@ fn case(entry: &str, mut operands: Operands<'_>) -> Result<Box<dyn Check>, Refus
 const FACTORS: [DType; 5] = [DType::F32, DType::F64, DType::F16, DType::Bf16, DType::I8];
 const INDICES: [DType; 2] = [DType::I64, DType::I32];
 
-/// The rows of a batch of row-major matrices, or their columns.
-fn lines(values: &[f64], [count, rows, cols]: [usize; 3], columns: bool) -> Lines {
-    let ([lines, len], [to_line, to_next]) =
-        if columns { ([cols, rows], [1, cols]) } else { ([rows, cols], [cols, 1]) };
-    let line = |line: usize| {
-        (0..len).map(|at| values[line / lines * rows * cols + line % lines * to_line + at * to_next]).collect()
-    };
-    Lines::all((0..count * lines).map(line).collect())
-}
-
 /// The check of a product whose other words are `text`, and whose output has that shape.
 fn product(
     operands: &mut Operands<'_>,
@@ -155,8 +145,8 @@ fn gemm(
     let b = b.shaped(&[batch, &stored].concat())?;
     let [a_tag, b_tag] = [transpose_a, transpose_b].map(|transposed| if transposed { "t" } else { "n" });
     let text = format!("gemm batch={count} m={m} n={n} k={k} a={a_tag} b={b_tag}");
-    let a_lines = lines(&a.reals(), [count, rows, cols], transpose_a);
-    let b_lines = lines(&b.reals(), [count, stored[0], stored[1]], !transpose_b);
+    let a_lines = Lines::of_matrices(&a.reals(), [count, rows, cols], transpose_a);
+    let b_lines = Lines::of_matrices(&b.reals(), [count, stored[0], stored[1]], !transpose_b);
     product(operands, text, (a.dtype, &[batch, &[m, n]].concat()), factors, (Indices::default(), a_lines, b_lines))
 }
 
@@ -179,12 +169,9 @@ fn bsr_addmm(operands: &mut Operands<'_>, factors: [f64; 2]) -> Result<Box<dyn C
     // The output's size is checked before a row is made for each of its rows.
     let shape = [batch, &[(starts - 1) * block_m, n]].concat();
     operands.check_shape("expected", &shape)?;
-    let (m, reals) = ((starts - 1) * block_m, values.reals());
-    let row = |row: usize| {
-        let stretch = |block| &reals[(block * block_m + row % block_m) * block_k..][..block_k];
-        indices.row(row / block_m).flat_map(stretch).copied().collect()
-    };
-    let (a, b) = (Lines::all((0..m).map(row).collect()), lines(&dense.reals(), [count, k, n], true));
+    let m = (starts - 1) * block_m;
+    let a = Lines::of_blocks(&values.reals(), &indices, [block_m, block_k]);
+    let b = Lines::of_matrices(&dense.reals(), [count, k, n], true);
     let text = format!("bsr batch={count} block={block_m}x{block_k} m={m} n={n} k={k}");
     product(operands, text, (values.dtype, &shape), factors, (indices, a, b))
 }

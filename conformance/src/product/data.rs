@@ -128,8 +128,27 @@ pub(crate) struct Lines {
 
 impl Lines {
     /// Every line, in order.
-    pub(crate) fn all(lines: Vec<Vec<f64>>) -> Self {
+    fn all(lines: Vec<Vec<f64>>) -> Self {
         Self { lines, dealt: None }
+    }
+
+    /// The rows of a batch of row-major matrices, or their columns.
+    pub(crate) fn of_matrices(values: &[f64], [count, rows, cols]: [usize; 3], columns: bool) -> Self {
+        let ([lines, len], [to_line, to_next]) =
+            if columns { ([cols, rows], [1, cols]) } else { ([rows, cols], [cols, 1]) };
+        let first = |line: usize| line / lines * rows * cols + line % lines * to_line;
+        Self::all(
+            (0..count * lines).map(|line| (0..len).map(|at| values[first(line) + at * to_next]).collect()).collect(),
+        )
+    }
+
+    /// The rows of a sparse matrix with these row-major blocks.
+    pub(crate) fn of_blocks(values: &[f64], indices: &Indices, [rows, cols]: [usize; 2]) -> Self {
+        let row = |row: usize| {
+            let stretch = |block| &values[(block * rows + row % rows) * cols..][..cols];
+            indices.row(row / rows).flat_map(stretch).copied().collect()
+        };
+        Self::all((0..(indices.crow.len() - 1) * rows).map(row).collect())
     }
 
     /// The lines of a layout whose last axis is the one that is summed over.

@@ -205,6 +205,9 @@ impl Spec {
             format!("batch={:?}", [outer > 1, inner > 1, shared(&self.a), shared(&self.b)]),
             format!("size={:?}", [m.max(n) > 256, self.k() > 1024]),
         ];
+        let far = |layout: &Layout| (layout.reach().len() >> 31 != 0).then(|| layout.stored()[1] > 1);
+        features.push(format!("far={:?}", [&self.a, &self.b, &self.out].map(far)));
+        features.push(format!("many={:?}", [outer * inner, m, n, self.k()].map(|len| len > 65535)));
         features.extend(self.sparsity.map(|sparsity| format!("pattern={:?}", sparsity.pattern)));
         let terms = self.k() as u64 * self.sparsity.map_or(100, |sparsity| sparsity.keep.into()) / 100;
         let calls = if self.usage == Usage::Plain { 1 } else { 8 };

@@ -78,7 +78,7 @@ impl<'a> Staged<'a> {
         let mut tensors = PerOperand::default();
         for (slot, layout) in call::layouts(spec, indices)?.into_iter().enumerate() {
             let Some(layout) = layout else { continue };
-            let surroundings = (if NAMES[slot] == "out" { CANARY } else { NAN }, spec.seed % 5 == 0);
+            let surroundings = (if NAMES[slot] == "out" { CANARY } else { NAN }, spec.seed.is_multiple_of(5));
             let bits = |index| element(spec, indices, &values, slot, &layout, index);
             tensors[slot] = Some(Tensor::new(session, NAMES[slot], layout, surroundings, &bits)?);
         }

@@ -68,7 +68,8 @@ impl Tally {
 
     /// Notes the kernels that a case is about to get.
     pub(crate) fn expect(&mut self, case: usize, kernels: &[String]) {
-        self.records[case].awaited = Some(kernels.len());
+        let record = &mut self.records[case];
+        (record.selected, record.awaited) = (true, Some(record.awaited.unwrap_or_default() + kernels.len()));
         kernels.iter().for_each(|kernel| _ = self.kernels.entry(kernel.clone()).or_default());
     }
 
@@ -119,6 +120,26 @@ impl Tally {
         None
     }
 
+    /// The kernels that were forced, and have neither passed nor failed a case.
+    pub(crate) fn declined_everything(&self) -> Vec<String> {
+        let declined =
+            self.kernels.iter().filter(|(_, counts)| counts.declined > 0 && counts.passed + counts.failed == 0);
+        declined.map(|(kernel, _)| kernel.clone()).filter(|kernel| kernel != DEFAULT_KERNEL).collect()
+    }
+
+    /// What the device has, and no case reached.
+    fn unreached(&self, device: &DeviceReport, options: &Options) -> Vec<String> {
+        let ran = |name: &String| {
+            self.kernels.iter().any(|(kernel, counts)| family(kernel) == name && counts.passed + counts.failed > 0)
+        };
+        let families = device.families.iter().filter(|name| options.wants(name) && !ran(name));
+        let kernels = self
+            .declined_everything()
+            .into_iter()
+            .map(|kernel| format!("the kernel {kernel} declined every case that it was offered for"));
+        families.map(|name| format!("no case reached the kernel family {name}")).chain(kernels).collect()
+    }
+
     /// Every failure, with its case's name.
     pub(crate) fn failures_mut(&mut self) -> impl Iterator<Item = (String, &mut Failure)> {
         self.records.iter_mut().flat_map(|Record { report: CaseReport { name, failures, .. }, .. }| {
@@ -147,12 +168,11 @@ impl Tally {
         report
     }
 
-    /// The report. Each of the `required` families has to have run.
+    /// The report.
     pub(crate) fn report(
         mut self,
         device: DeviceReport,
         options: &Options,
-        required: &[String],
         more_problems: Vec<String>,
         time: Duration,
     ) -> Report {
@@ -162,7 +182,7 @@ impl Tally {
         let count = |status| cases.iter().filter(|case| case.status == status).count();
         let (passed, failed) = (count(Status::Passed), count(Status::Failed));
 
-        let mut problems = [self.problems, more_problems].concat();
+        let mut problems = [self.problems.clone(), more_problems].concat();
         if self.records.iter().any(|record| record.awaited != Some(0)) {
             problems.push("the run ended before all its cases had run".into());
         }
@@ -170,15 +190,9 @@ impl Tally {
             problems.push("no case ran".into());
         }
         self.kernels.remove(DEFAULT_KERNEL);
-        let reached = |name: &&String| {
-            self.kernels.iter().any(|(kernel, counts)| family(kernel) == *name && counts.passed + counts.failed > 0)
-        };
-        problems.extend(
-            required
-                .iter()
-                .filter(|name| !reached(name))
-                .map(|name| format!("no case reached the kernel family {name}")),
-        );
+        if options.is_whole() {
+            problems.extend(self.unreached(&device, options));
+        }
         let tiers = [(!options.files.is_empty(), "files"), (options.small, "small"), (options.full, "full")];
         Report {
             success: failed == 0 && problems.is_empty(),

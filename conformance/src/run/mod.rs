@@ -31,6 +31,8 @@ use crate::{
 const REFERENCE_WORK: u64 = 1 << 19;
 /// The most worker processes for a device that is the host: each has its own threads.
 const MOST_HOST_WORKERS: usize = 8;
+/// How many more cases a kernel gets that has declined all of its own.
+const RETRIES: usize = 16;
 /// How many failures are shrunk, and for how long in all.
 const SHRUNK: usize = 4;
 const SHRINKING: Duration = Duration::from_secs(5);
@@ -75,7 +77,7 @@ pub fn run(options: &Options, worker: &dyn Fn() -> Command, observer: &mut dyn O
         (Tally::new(&cases, &profiles, known), options.deadline.and_then(|limit| start.checked_add(limit)));
     let mut run = Run { options, cases: &cases, profiles: &profiles, device, pool, tally, observer, deadline };
     let candidates = run.survey();
-    let Spread { kernels, variants } = run.spread(candidates);
+    let Spread { kernels, variants } = run.spread(&candidates);
     if !run.device.host_memory {
         run.phase(
             "compiling",
@@ -83,18 +85,14 @@ pub fn run(options: &Options, worker: &dyn Fn() -> Command, observer: &mut dyn O
             variants.into_iter().map(|(case, kernel)| (case, vec![kernel])).collect(),
         );
     }
-    let mut tests: Vec<_> = kernels.into_iter().enumerate().filter(|(_, kernels)| !kernels.is_empty()).collect();
-    tests.iter().for_each(|(case, kernels)| run.tally.expect(*case, kernels));
-    // In random order, a run that meets its deadline has still seen a little of everything. The slowest go first.
-    fastrand::Rng::with_seed(0).shuffle(&mut tests);
-    tests.sort_by_key(|&(case, _)| profiles[case].work < 1 << 30);
-    run.phase("testing", Task::Run, tests);
+    run.test("testing", kernels.into_iter().enumerate().collect());
+    if options.is_whole() {
+        run.retry_declined(&candidates);
+    }
     run.shrink().unwrap_or_else(|error| run.tally.problem(error.to_string()));
 
     let Run { pool, tally, device, .. } = run;
-    let required: Vec<_> =
-        device.families.iter().filter(|family| options.is_whole() && options.wants(family)).cloned().collect();
-    Ok(tally.report(device, options, &required, pool.finish(), start.elapsed()))
+    Ok(tally.report(device, options, pool.finish(), start.elapsed()))
 }
 
 struct Run<'a> {
@@ -160,55 +158,77 @@ impl Run<'_> {
         self.phase("listing kernels", Task::Survey, bearable)
     }
 
-    fn spread(&mut self, candidates: Vec<Option<Vec<String>>>) -> Spread {
+    /// The kernels that may be forced on a case.
+    fn eligible(&self, case: usize, offered: &[String]) -> Vec<String> {
+        let is_reference = |kernel: &String| kernel.starts_with("reference");
+        let chosen_by_hand = !self.options.cases.is_empty() || !self.options.files.is_empty();
+        let too_slow =
+            self.profiles[case].work > REFERENCE_WORK && !chosen_by_hand && !offered.iter().all(is_reference);
+        offered
+            .iter()
+            .filter(|kernel| self.options.wants(kernel) && !(too_slow && is_reference(kernel)))
+            .cloned()
+            .collect()
+    }
+
+    fn spread(&mut self, candidates: &[Option<Vec<String>>]) -> Spread {
         let Self { options, cases, profiles, .. } = *self;
-        let entry = |(case, names): (usize, &Option<Vec<String>>)| {
-            let mut kernels = names.clone().unwrap_or_default();
-            let is_reference = |kernel: &String| kernel.starts_with("reference");
-            if profiles[case].work > REFERENCE_WORK
-                && options.cases.is_empty()
-                && options.files.is_empty()
-                && !kernels.iter().all(is_reference)
-            {
-                kernels.retain(|kernel| !is_reference(kernel));
-            }
-            kernels.retain(|kernel| options.wants(kernel));
-            Entry { group: cases[case].name.split('/').next().unwrap_or_default(), profile: &profiles[case], kernels }
+        let entry = |(case, offered): (usize, &Option<Vec<String>>)| Entry {
+            group: cases[case].name.split('/').next().unwrap_or_default(),
+            profile: &profiles[case],
+            kernels: self.eligible(case, offered.as_deref().unwrap_or_default()),
         };
         let entries: Vec<_> = candidates.iter().enumerate().map(entry).collect();
+        let prebuilt = self.device.facts.get("prebuilt").cloned().unwrap_or_default();
+        let is_free = |kernel: &str| prebuilt.split(',').any(|name| name == family(kernel));
         let mut spread = if options.small {
             spread::smallest(&entries)
         } else {
-            spread::within(&entries, options.variant_budget(&self.device))
+            spread::within(&entries, options.variant_budget(&self.device), &is_free)
         };
+        if !options.small && options.kernels.is_empty() {
+            // What users get matters most, so the full tier pays for every default kernel.
+            spread.complete(&entries, &|best| is_free(best) || (options.full && options.variants.is_none()));
+        }
 
-        for (case, (kernels, offered)) in spread.kernels.iter_mut().zip(&candidates).enumerate() {
-            let offered = offered.as_deref();
-            if !options.small
-                && options.wants(DEFAULT_KERNEL)
-                && let Some(offered @ [best, ..]) = offered
-            {
-                // The last candidate is the general one, which has few variants. With it, every case runs.
-                let general = entries[case].kernels.last().filter(|last| !kernels.contains(last));
-                kernels.extend(general.cloned());
-                // Where it costs no compilation, the library's own choice is tested too.
-                if (kernels.contains(best) || !options.kernels.is_empty()) && !offered.contains(&DEFAULT_KERNEL.into())
-                {
-                    kernels.push(DEFAULT_KERNEL.into());
-                }
+        for (case, (kernels, offered)) in spread.kernels.iter_mut().zip(candidates).enumerate() {
+            let served = offered.as_ref().is_some_and(|offered| !offered.is_empty());
+            if served && options.kernels.iter().any(|name| name == DEFAULT_KERNEL) {
+                kernels.push(DEFAULT_KERNEL.into());
             }
             let narrowed = options.small || !options.kernels.is_empty();
             if !options.has_part(case) || (narrowed && kernels.is_empty()) {
                 kernels.clear();
                 self.tally.leave_out(case);
-            } else if offered == Some(&[]) {
+            } else if offered.is_some() && !served {
                 self.tally.decline(case, "no kernel serves it");
             }
         }
-        if options.shard.is_some() {
-            spread.variants.retain(|&(case, _)| options.has_part(case));
-        }
+        spread.variants.retain(|&(case, _)| options.has_part(case));
         spread
+    }
+
+    /// Forces these kernels on these cases.
+    fn test(&mut self, name: &str, mut tests: Vec<(usize, Vec<String>)>) {
+        tests.retain(|(_, kernels)| !kernels.is_empty());
+        tests.iter().for_each(|(case, kernels)| self.tally.expect(*case, kernels));
+        // In random order, a run that meets its deadline has still seen a little of everything. The slowest go first.
+        fastrand::Rng::with_seed(0).shuffle(&mut tests);
+        tests.sort_by_key(|&(case, _)| self.profiles[case].work < 1 << 30);
+        self.phase(name, Task::Run, tests);
+    }
+
+    /// Gives each kernel that has declined all its cases some more, from all over the suite.
+    fn retry_declined(&mut self, candidates: &[Option<Vec<String>>]) {
+        let mut tests = Vec::new();
+        for kernel in self.tally.declined_everything() {
+            let offers = |case: &usize| candidates[*case].as_ref().is_some_and(|offered| offered.contains(&kernel));
+            let cases: Vec<_> = (0..candidates.len()).filter(offers).collect();
+            tests.extend(cases.iter().step_by(cases.len() / RETRIES + 1).map(|&case| (case, vec![kernel.clone()])));
+        }
+        if !tests.is_empty() {
+            self.test("retrying", tests);
+        }
     }
 
     /// Looks for a simpler case that fails in the same kernel, for the first failures of different families.

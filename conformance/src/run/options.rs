@@ -7,7 +7,7 @@ use polygemm::{Error, Result};
 use crate::{Case, DeviceReport, cases};
 
 /// The variants that a back end which compiles its kernels gets by default, in the quick and the full tier.
-const VARIANTS: [usize; 2] = [360, 1500];
+const VARIANTS: [usize; 2] = [500, 1000];
 /// The most multiply-adds of a case on an emulated device, by default.
 const EMULATED_WORK: u64 = 1 << 21;
 
@@ -67,7 +67,7 @@ impl Options {
         Ok(all)
     }
 
-    pub(super) fn wants(&self, kernel: &str) -> bool {
+    pub(crate) fn wants(&self, kernel: &str) -> bool {
         // A whole name must not also select the names that only add digits to it.
         let starts = |text: &String| {
             kernel
@@ -82,7 +82,7 @@ impl Options {
     }
 
     /// Whether every kernel of the device has to be reached.
-    pub(super) fn is_whole(&self) -> bool {
+    pub(crate) fn is_whole(&self) -> bool {
         self.files.is_empty() && self.cases.is_empty() && self.filters.is_empty() && self.shard.is_none()
     }
 

@@ -6,6 +6,7 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     io::{self, BufRead, BufReader, Write},
+    panic,
     process::{Child, Command, Stdio},
     sync::mpsc::{self, Receiver, Sender},
     thread,
@@ -142,7 +143,8 @@ impl<'a> Pool<'a> {
                 let line = String::from_utf8_lossy(&line);
                 let (printed, message) = line.split_once(MARK).unwrap_or((&line, ""));
                 if !printed.is_empty() {
-                    let _ = writeln!(io::stderr(), "{printed}");
+                    // A test harness captures only what this macro prints, but it panics if nobody reads.
+                    let _ = panic::catch_unwind(|| eprintln!("{printed}"));
                 }
                 // Nobody listens once the run is over.
                 let _ = serde_json::from_str(message).map(|message| events.send((serial, Some(message))));

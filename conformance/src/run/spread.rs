@@ -28,6 +28,31 @@ pub(super) struct Spread {
     pub(super) variants: Vec<(usize, String)>,
 }
 
+impl Spread {
+    /// Gives every case its last candidate, which is the general one and has few variants, and its first if that is
+    /// `wanted`. Where the first runs anyway, the library's own choice is tested too.
+    pub(super) fn complete(&mut self, entries: &[Entry<'_>], wanted: &dyn Fn(&str) -> bool) {
+        let mut added = BTreeSet::new();
+        for (case, (kernels, Entry { profile, kernels: offered, .. })) in
+            self.kernels.iter_mut().zip(entries).enumerate()
+        {
+            let (Some(best), Some(general)) = (offered.first(), offered.last()) else { continue };
+            if wanted(best) && !kernels.contains(best) && best != general {
+                kernels.push(best.clone());
+                if added.insert((best, &profile.types, &profile.variant)) {
+                    self.variants.push((case, best.clone()));
+                }
+            }
+            if !kernels.contains(general) {
+                kernels.push(general.clone());
+            }
+            if kernels.contains(best) && best != DEFAULT_KERNEL {
+                kernels.push(DEFAULT_KERNEL.into());
+            }
+        }
+    }
+}
+
 /// The group of cases that are small, yet have whole and partial tiles.
 const REACH: &str = "reach";
 
@@ -82,8 +107,8 @@ fn number<K: Eq + std::hash::Hash>(numbers: &mut HashMap<K, usize>, key: K) -> u
     *numbers.entry(key).or_insert(next)
 }
 
-/// The variants that a budget buys, and more if some kernel would otherwise not run.
-pub(super) fn within(entries: &[Entry<'_>], budget: usize) -> Spread {
+/// The variants that a budget buys, and more if some kernel would otherwise not run. Some kernels cost nothing.
+pub(super) fn within(entries: &[Entry<'_>], mut budget: usize, is_free: &dyn Fn(&str) -> bool) -> Spread {
     let variants = variants(entries);
     let mut met = BTreeSet::new();
     let gain = |variant: &Variant, met: &BTreeSet<usize>| {
@@ -101,12 +126,11 @@ pub(super) fn within(entries: &[Entry<'_>], budget: usize) -> Spread {
         let actual = gain(variant, &met);
         if actual != promised {
             heap.push((actual, Reverse(index)));
-        } else if spread.variants.len() < budget || actual.0[0] > 0 {
+        } else if actual.0[0] > 0 || if is_free(kernel) { actual.0 != [0; 4] } else { budget > 0 } {
+            budget = budget.saturating_sub((!is_free(kernel)).into());
             met.extend(variant.goals.iter().flatten());
             variant.cases.iter().for_each(|&case| spread.kernels[case].push((*kernel).into()));
             spread.variants.push((variant.cases[0], (*kernel).into()));
-        } else {
-            break;
         }
     }
     spread
@@ -121,9 +145,9 @@ mod tests {
         let profiles = ["x", "y", "z"].map(|variant| Profile { variant: vec![variant.into()], ..Profile::default() });
         let kernels = ["tile:1", "tile:2", "tile:3"].map(String::from).to_vec();
         let entries = profiles.each_ref().map(|profile| Entry { group: "", profile, kernels: kernels.clone() });
-        let mut forced = within(&entries, 0).kernels;
+        let mut forced = within(&entries, 0, &|_| false).kernels;
         forced.sort();
         assert_eq!(forced, [["tile:1"], ["tile:2"], ["tile:3"]]);
-        assert_eq!(within(&entries, usize::MAX).kernels.concat().len(), 9);
+        assert_eq!(within(&entries, usize::MAX, &|_| false).kernels.concat().len(), 9);
     }
 }

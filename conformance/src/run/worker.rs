@@ -17,6 +17,9 @@ use polygemm::{Device, Error, OpId, Result, Stream};
 use super::protocol::{Answer, Job, MARK, Message, Setup, Task};
 use crate::{Case, Check, DEFAULT_KERNEL, DeviceReport, Fault, Session, cases, check::Note};
 
+/// Cases that take more memory than this run one at a time.
+const LARGE_BYTES: u64 = 1 << 30;
+
 fn send(message: &Message) {
     let line = format!("{MARK}{}\n", serde_json::to_string(message).expect("messages are plain data"));
     let mut output = io::stdout().lock();
@@ -127,7 +130,11 @@ fn work(cases: &HashMap<&str, &dyn Check>, setup: &Setup, stream: &Stream, id: u
             };
             check.outline(stream, &mut compile).map_err(Fault::from)
         }
-        Task::Run => check.run(&mut Session { stream, tight: setup.tight, kernels: &job.kernels, tell: &tell }),
+        Task::Run => {
+            static LARGE: Mutex<()> = Mutex::new(());
+            let _alone = (check.profile().bytes > LARGE_BYTES).then(|| LARGE.lock());
+            check.run(&mut Session { stream, tight: setup.tight, kernels: &job.kernels, tell: &tell })
+        }
     };
     done.inspect_err(|_| check_device())
 }

@@ -180,7 +180,8 @@ pub trait Backend: Sized + Send + Sync + 'static {
     /// Facts for reports and tuning keys. This may load libraries, so it is never called to open a device.
     ///
     /// The host knows these keys: `driver` and `libraries` (versions), `architecture`, `emulated` (`true` or
-    /// `false`), `memory_bytes` and `cache_bytes` (the last-level cache).
+    /// `false`), `memory_bytes`, `cache_bytes` (the last-level cache) and `prebuilt` (the families, with commas
+    /// between them, whose kernels cost no compilation).
     fn describe(&self) -> Vec<(&'static str, String)>;
 
     /// Frees what the back end keeps for a stream that is about to be destroyed.

@@ -47,7 +47,7 @@ impl Machine {
         for (key, value) in device.facts() {
             match key.as_str() {
                 "driver" | "libraries" => software.push(field(value)),
-                "memory_bytes" | "cache_bytes" => {}
+                "memory_bytes" | "cache_bytes" | "prebuilt" => {}
                 _ => hardware.push(field(&format!("{key}={value}"))),
             }
         }
