@@ -1,21 +1,29 @@
-//! The committed header is the one that the source generates.
+//! The committed headers are the ones that the source generates.
 
 use std::{env, fs, path::Path};
 
 #[test]
 fn the_header_is_current() {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    check("capi", "polygemm.h");
+}
+
+#[test]
+fn the_plug_in_header_is_current() {
+    check("core", "polygemm_backend.h");
+}
+
+fn check(folder: &str, header: &str) {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(folder);
     let config = cbindgen::Config::from_file(root.join("cbindgen.toml")).unwrap();
-    let mut generated = Vec::new();
-    cbindgen::Builder::new()
-        .with_config(config)
-        .with_src(root.join("src/lib.rs"))
-        .generate()
-        .unwrap()
-        .write(&mut generated);
-    let path = root.join("include/polygemm.h");
+    let (excluded, mut generated) = (config.export.exclude.clone(), Vec::new());
+    let mut bindings =
+        cbindgen::Builder::new().with_config(config).with_src(root.join("src/lib.rs")).generate().unwrap();
+    // cbindgen itself does not exclude associated constants.
+    bindings.constants.retain(|constant| !excluded.iter().any(|name| name == constant.path.name()));
+    bindings.write(&mut generated);
+    let path = root.join("include").join(header);
     if env::var_os("POLYGEMM_BLESS").is_some() {
         fs::write(&path, &generated).unwrap();
     }
-    assert!(fs::read(path).unwrap() == generated, "the header is stale: run this test with POLYGEMM_BLESS=1");
+    assert!(fs::read(path).unwrap() == generated, "{header} is stale: run this test with POLYGEMM_BLESS=1");
 }

@@ -1,0 +1,2 @@
+# The full tier on the CPU.
+POLYGEMM_BACKEND=cpu cargo run --quiet --release -- conform --full
