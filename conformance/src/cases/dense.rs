@@ -16,7 +16,7 @@ pub(super) const PACKED: [&str; 4] = ["b=t", "", "a=t", "a=t b=t"];
 const SHAPES: [&str; 4] = ["m=9 n=136 k=264", "m=200 n=296 k=136", "m=40 n=72 k=2120", "batch=37 m=8 n=8 k=8"];
 
 pub(super) fn add(suite: &mut Suite) {
-    for group in [reach, tiles, sweeps, epilogue, trivial, strides, batches, values, usage] {
+    for group in [reach, tiles, sweeps, epilogue, trivial, strides, batches, values, usage, weights] {
         group(suite);
     }
 }
@@ -246,6 +246,21 @@ fn values(suite: &mut Suite) {
         for (layout, data) in LAYOUTS.into_iter().zip(["whole", "normal", "special", "whole"]) {
             suite.describe("values", format!("gemm type=f32 {shape} {layout} tf32 data={data}"));
         }
+    }
+}
+
+/// A right operand that a back end may pack once.
+fn weights(suite: &mut Suite) {
+    for (index, types) in TYPES.into_iter().enumerate() {
+        for shape in ["m=1 n=136 k=264", "m=9 n=137 k=1031", "m=200 n=296 k=136", "m=70 n=1 k=75"] {
+            for layout in [LAYOUTS[0], LAYOUTS[1], "b=t,end out=t"] {
+                suite.describe("weights", format!("gemm type={types} {shape} {layout} weights"));
+            }
+        }
+        suite.describe(
+            "weights",
+            format!("gemm type={types} {} {} {} weights", SHAPES[0], LAYOUTS[0], epilogues(types)[index % 5]),
+        );
     }
 }
 

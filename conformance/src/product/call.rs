@@ -2,6 +2,7 @@
 
 use polygemm::{
     BatchedGemm, BsrAddmm, BsrPattern, Call, Device, Gemm, MatList, MatListMut, MatRef, Product, Result, Stream,
+    Weights,
 };
 
 use super::{
@@ -67,7 +68,7 @@ fn with_epilogue<'a, T>(
 /// The operands are on the stream's device until its work is done, unless `visit` never runs the call.
 pub(super) unsafe fn with_call<R>(
     spec: &Spec,
-    pattern: Option<&BsrPattern>,
+    (pattern, weights): (Option<&BsrPattern>, Option<&Weights<'_>>),
     operands: PerOperand<(Layout, *mut u8)>,
     stream: &Stream,
     visit: &mut dyn FnMut(&mut dyn Call) -> R,
@@ -88,10 +89,11 @@ pub(super) unsafe fn with_call<R>(
             return Ok(visit(&mut with_epilogue(spec, BatchedGemm::lists(&a, &b, &mut out), epilogue)));
         }
         let (a, b, out) = (a.view(device, a_at)?, b.view(device, b_at)?, out.view(device, out_at)?);
-        Ok(match pattern {
-            Some(pattern) => visit(&mut with_epilogue(spec, BsrAddmm::from_parts(pattern, a, b, out), epilogue)),
-            None if spec.out.shape[..2] == [1, 1] => visit(&mut with_epilogue(spec, Gemm::new(a, b, out), epilogue)),
-            None => visit(&mut with_epilogue(spec, BatchedGemm::strided(a, b, out), epilogue)),
+        Ok(match (pattern, weights) {
+            (Some(pattern), _) => visit(&mut with_epilogue(spec, BsrAddmm::from_parts(pattern, a, b, out), epilogue)),
+            (_, Some(weights)) => visit(&mut with_epilogue(spec, Gemm::with_weights(a, weights, out), epilogue)),
+            _ if spec.out.shape[..2] == [1, 1] => visit(&mut with_epilogue(spec, Gemm::new(a, b, out), epilogue)),
+            _ => visit(&mut with_epilogue(spec, BatchedGemm::strided(a, b, out), epilogue)),
         })
     }
 }

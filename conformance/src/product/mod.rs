@@ -53,8 +53,8 @@ impl Check for ProductCheck {
         let (layouts, pattern) =
             (call::layouts(&self.spec, &indices)?, call::pattern(&self.spec, &indices, stream.device())?);
         let operands = std::array::from_fn(|slot| layouts[slot].map(|layout| (layout, layout.imaginary(slot))));
-        // SAFETY: a shared reference to a call cannot run it.
-        unsafe { call::with_call(&self.spec, pattern.as_ref(), operands, stream, &mut |call| visit(call)) }?
+        // SAFETY: a shared reference to a call cannot run it, and there are no weights for a plan to read.
+        unsafe { call::with_call(&self.spec, (pattern.as_ref(), None), operands, stream, &mut |call| visit(call)) }?
     }
 
     fn run(&self, session: &mut Session<'_>) -> Result<(), Fault> {

@@ -64,6 +64,8 @@ pub(crate) struct Spec {
     pub(crate) out: Layout,
     /// Whether the operands are pointer arrays.
     pub(crate) lists: bool,
+    /// Whether B is given as constant weights.
+    pub(crate) weights: bool,
     pub(crate) alpha: f64,
     pub(crate) beta: f64,
     pub(crate) input: Input,
@@ -146,6 +148,7 @@ impl Spec {
             b,
             out,
             lists,
+            weights: words.take("weights").is_some(),
             alpha: words.or("alpha", 1.0)?,
             beta: if let Input::None = input { 0.0 } else { words.or("beta", 1.0)? },
             input,
@@ -160,6 +163,9 @@ impl Spec {
         words.finish()?;
         if dtype == DType::I8 && !spec.data.is_whole() {
             return Err(invalid("i8 holds only whole numbers"));
+        }
+        if spec.weights && (sparsity.is_some() || lists || outer * inner != 1 || spec.usage != Usage::Plain) {
+            return Err(invalid("only a single dense product in plain use takes weights"));
         }
         Ok(spec)
     }
@@ -201,7 +207,7 @@ impl Spec {
         let shared = |layout: &Layout| layout.stored()[..2] != layout.shape[..2];
         let mut features = vec![
             format!("data={:?}", self.data),
-            format!("use={:?}", self.usage),
+            format!("use={:?}", (self.usage, self.weights)),
             format!("batch={:?}", [outer > 1, inner > 1, shared(&self.a), shared(&self.b)]),
             format!("size={:?}", [m.max(n) > 256, self.k() > 1024]),
         ];

@@ -1,6 +1,8 @@
 //! A product's operands on a device, and the judgement of its result.
 
-use polygemm::{BsrPattern, Call, DType, Stream};
+use std::sync::Arc;
+
+use polygemm::{BsrPattern, Call, DType, Stream, Weights};
 
 use super::{
     ProductCheck,
@@ -27,7 +29,8 @@ enum Truth<'a> {
 pub(super) struct Staged<'a> {
     spec: &'a Spec,
     pattern: Option<&'a BsrPattern>,
-    values: std::sync::Arc<Values>,
+    weights: Option<Weights<'a>>,
+    values: Arc<Values>,
     truth: Truth<'a>,
     tensors: PerOperand<Tensor>,
     /// The latest image of the output that was right. Most kernels give the same, and then need no judging.
@@ -62,7 +65,7 @@ impl<'a> Staged<'a> {
         check: &'a ProductCheck,
         indices: &Indices,
         pattern: Option<&'a BsrPattern>,
-        session: &Session<'_>,
+        session: &Session<'a>,
         copy: u64,
     ) -> Result<Self, Fault> {
         let spec = &check.spec;
@@ -82,7 +85,10 @@ impl<'a> Staged<'a> {
             let bits = |index| element(spec, indices, &values, slot, &layout, index);
             tensors[slot] = Some(Tensor::new(session, NAMES[slot], layout, surroundings, &bits)?);
         }
-        Ok(Self { spec, pattern, values, truth, tensors, accepted: None })
+        let (device, b) = (session.stream.device(), tensors[1].as_ref().filter(|_| spec.weights));
+        // SAFETY: B is on this device, is never changed, and is dropped after the weights.
+        let weights = b.map(|b| Weights::new(device, unsafe { b.layout.view(device, b.first()) }?)).transpose()?;
+        Ok(Self { spec, pattern, weights, values, truth, tensors, accepted: None })
     }
 
     pub(super) fn out(&self) -> &Tensor {
@@ -98,7 +104,7 @@ impl<'a> Staged<'a> {
         let operands =
             self.tensors.each_ref().map(|tensor| tensor.as_ref().map(|tensor| (tensor.layout, tensor.first())));
         // SAFETY: the tensors are on this device, and are freed in the order of the session's stream.
-        unsafe { call::with_call(self.spec, self.pattern, operands, stream, &mut visit) }?
+        unsafe { call::with_call(self.spec, (self.pattern, self.weights.as_ref()), operands, stream, &mut visit) }?
     }
 
     /// Fails unless an image of the output is right, and no other operand was written.

@@ -2,6 +2,8 @@
 
 use std::{env, fs, path::Path};
 
+use cbindgen::ir::{Constant, ItemContainer};
+
 #[test]
 fn the_header_is_current() {
     check("capi", "polygemm.h");
@@ -18,8 +20,14 @@ fn check(folder: &str, header: &str) {
     let (excluded, mut generated) = (config.export.exclude.clone(), Vec::new());
     let mut bindings =
         cbindgen::Builder::new().with_config(config).with_src(root.join("src/lib.rs")).generate().unwrap();
-    // cbindgen itself does not exclude associated constants.
-    bindings.constants.retain(|constant| !excluded.iter().any(|name| name == constant.path.name()));
+    // cbindgen itself does not exclude associated constants. It appends their type's name to theirs.
+    let kept = |constant: &Constant| !excluded.iter().any(|name| constant.path.name().starts_with(name));
+    bindings.constants.retain(kept);
+    for item in &mut bindings.items {
+        if let ItemContainer::Struct(item) = item {
+            item.associated_constants.retain(kept);
+        }
+    }
     bindings.write(&mut generated);
     let path = root.join("include").join(header);
     if env::var_os("POLYGEMM_BLESS").is_some() {

@@ -498,6 +498,18 @@ typedef struct PgGemmProblem {
   struct PgProduct product;
 } PgGemmProblem;
 
+// An operand that has the same values at every launch, if there is one. A kernel may keep a packed copy of it.
+typedef struct PgGemmStructure {
+  // This struct's size in bytes.
+  uint32_t size;
+  // A number that no other such operand in this process has, under which kernels can share the copy; or zero.
+  uint64_t id;
+  // A's argument if it is that operand, else null.
+  const void *a;
+  // B's argument if it is that operand, else null.
+  const void *b;
+} PgGemmStructure;
+
 // A product whose left operand is block-sparse, with at least one block.
 //
 // `product.a` is the layout of the values: `row` and `col` inside a block, and `batch[1]` from one block to the
