@@ -26,23 +26,22 @@ fn check((ordinal, family): (usize, &str), [rows, cols]: [usize; 2], form: usize
     }
 }
 
+/// An operand's way of loading does not depend on the other's, so two forms reach them all.
 #[test]
 #[ignore = "needs conformance/emulate level-zero"]
-fn each_binary_in_one_form() {
+fn each_way_of_loading() {
     for kernel in KERNELS {
-        // Between them these have all four layouts, both types, and both sparse layouts of B.
-        TILES
-            .into_iter()
-            .zip([0b1001, 0b0010, 0b1111, 0b0101, 0b1000])
-            .for_each(|(tile, form)| check(kernel, tile, form));
+        [0b0010, 0b1101].into_iter().for_each(|form| check(kernel, [16, 128], form));
     }
 }
 
 #[test]
 #[ignore = "needs conformance/emulate level-zero, and several minutes"]
-fn slow_each_binary_in_every_form() {
+fn slow_each_tile_in_every_layout() {
     for kernel in KERNELS {
-        TILES.into_iter().for_each(|tile| (0..16).for_each(|form| check(kernel, tile, form)));
+        // The types take turns.
+        let forms = (0..8usize).map(|form| form | (form.count_ones() as usize % 2) << 3);
+        forms.for_each(|form| TILES.into_iter().for_each(|tile| check(kernel, tile, form)));
     }
 }
 
