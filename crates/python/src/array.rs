@@ -112,6 +112,8 @@ impl<'py> Array<'py> {
             let (len, stride) = unsafe {
                 (*tensor.shape.add(axis), if tensor.strides.is_null() { packed } else { *tensor.strides.add(axis) })
             };
+            // CuPy divides a negative stride in bytes as if it were unsigned. Going through bytes again undoes that.
+            let stride = stride.wrapping_mul(dtype.size() as i64) >> dtype.size().trailing_zeros();
             (shape[4 - rank + axis], strides[4 - rank + axis], packed) =
                 (len as usize, stride as isize, packed.wrapping_mul(len));
         }
