@@ -121,7 +121,8 @@ class Torch(Library):
         return self.module
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
-        return like.new_empty(shape, dtype=self.types[dtype])
+        # PyTorch reads separate lengths faster than a tuple, but needs at least one argument.
+        return like.new_empty(*shape or [()], dtype=self.types[dtype])
 
     def export(self, array: Any, stream: int | None) -> Any:
         if stream is None:
