@@ -75,9 +75,9 @@ impl Key {
                 let [rows, cols] = [(product.m, blocks.shape[0]), (product.k, blocks.shape[1])]
                     .map(|(len, side)| len as f64 / f64::from(side));
                 let (count, longest) = (f64::from(blocks.count), blocks.longest_row.map_or(0.0, f64::from));
-                // Densities are rounded to the nearest third of a doubling, and the longest row to a doubling of the mean.
+                // Steps of three, because by chance alone a very sparse matrix has a row of about twice the mean.
                 let density = ((3.0 * (count / rows / cols).log2()).round() / 3.0).exp2();
-                let imbalance = (longest * rows / count).log2().floor().exp2();
+                let imbalance = 3f64.powf((longest * rows / count).log(3.0).floor());
                 rounded.extend([("density", format!("{density:.1e}")), ("imbalance", imbalance.to_string())]);
                 columns.retain(|(name, _)| !["sparsity", "longest_row"].contains(name));
             } else {
