@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from os import PathLike
 from typing import Any, Literal, TypeVar
 
 from typing_extensions import Self
@@ -78,4 +79,5 @@ def cache_lookup(
     misses: Any = None,
     limit: Any = None,
 ) -> _Array: ...
+def read_workload(path: str | PathLike[str]) -> list[dict[str, str]]: ...
 def run_command(program: Sequence[str], arguments: Sequence[str]) -> int: ...

@@ -12,14 +12,25 @@ mod lookup;
 mod product;
 mod target;
 
-use std::ffi::OsString;
+use std::{ffi::OsString, path::PathBuf};
 
-use pyo3::prelude::*;
+use error::Raise;
+use pyo3::{
+    prelude::*,
+    types::{IntoPyDict, PyDict},
+};
 
 /// Runs the `polygemm` command, and returns its exit status. `program` is the command line that starts it again.
 #[pyfunction]
 fn run_command(py: Python<'_>, program: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
     py.detach(|| polygemm_cli::run(&program, arguments))
+}
+
+/// The rows of a workload file, each with its suite and its columns in their plainest form.
+#[pyfunction]
+fn read_workload(py: Python<'_>, path: PathBuf) -> PyResult<Vec<Bound<'_, PyDict>>> {
+    let rows = polygemm::workload::read(&path).raise()?.into_iter();
+    rows.map(|row| [("suite", row.suite)].into_iter().chain(row.problem.columns()).into_py_dict(py)).collect()
 }
 
 #[pymodule]
@@ -30,7 +41,7 @@ mod _native {
         cache::EmbeddingCache,
         lookup::cache_lookup,
         product::{bsr_addmm, gemm},
-        run_command,
+        read_workload, run_command,
     };
 
     #[pymodule_export]

@@ -89,3 +89,5 @@ def test_the_command():
 def test_two_ranks_match_one_process_and_share_a_tuning_file(tmp_path):
     done = python(Path(__file__).parents[1] / "examples/tensor_parallel.py", POLYGEMM_CACHE_DIR=str(tmp_path))
     assert done.returncode == 0 and done.stdout.count("matches one process") == 2, done.stderr
+    results = (tmp_path / "tuning.tsv").read_text()
+    assert "m=48 n=512 k=256" in results and "m=48 n=256 k=512" in results, results
