@@ -113,6 +113,14 @@ struct Corner {
   i32 x, y, z, w;
 };
 
+// As `tma_load`, for data that is read once, which L2 should give up before anything else.
+DEVICE void tma_load_streaming(u32 to, const TensorMap *map, Corner at, u32 barrier) {
+  asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+               " cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, %3, %4, %5}], [%6], policy; }"
+               ::"r"(to), "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier) : "memory");
+}
+
 // Copies a box to `to`, which is aligned to 128 bytes. What is out of bounds becomes zero.
 DEVICE void tma_load(u32 to, const TensorMap *map, Corner at, u32 barrier) {
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"

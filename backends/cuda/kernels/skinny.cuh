@@ -1,127 +1,152 @@
-// Products of at most 32 rows, such as a language model's decoding, at the speed that B can be read.
+// Products of at most 32 rows on Hopper, such as a language model's decoding, at the speed that B can be read.
 //
 // It computes the transposed product, so that B's columns fill the tensor core's 16 rows. A block takes COLS columns,
-// and streams them through shared memory TILE_K terms at a time; its warps divide the columns and the terms. The
+// which TMA streams through shared memory TILE_K terms at a time; its warps divide the columns and the terms. The
 // SPLIT blocks of a cluster divide k, and add their sums in a fixed order through each other's shared memory.
 
 constexpr int WARPS_N = COLS / 16, WARPS_K = THREADS / 32 / WARPS_N, SUM_PITCH = COLS + 4;
+// Elements of one swizzled line.
+constexpr int LINE = 128 / IN_BYTES;
 
-// One stage of an operand in shared memory. A line runs along the contiguous axis, and comes in pieces of VECTOR bytes.
-template <int SIDE, bool K_MAJOR, int VECTOR> struct Staged {
-  static constexpr int LINES = K_MAJOR ? SIDE : TILE_K, WIDTH = (K_MAJOR ? TILE_K : SIDE) * IN_BYTES;
-  static constexpr int PITCH = WIDTH + 16, BYTES = LINES * PITCH;
+struct SkinnyParams {
+  TensorMap a, b;
+  ProductParams product;
+};
 
-  // Terms that do not exist become zero. Rows and columns that do not exist reach no stored sum, and are left out.
-  static DEVICE void copy(u8 *memory, u64 address, i64 side_stride, i64 term_stride, int sides, int terms) {
-    constexpr u32 PIECES = WIDTH / VECTOR;
-    copy_pieces<VECTOR, (LINES * PIECES + THREADS - 1) / THREADS>([&](int step) {
-      const u32 slot = step * THREADS + thread_index();
-      const int line = slot / PIECES, along = slot % PIECES * (VECTOR / IN_BYTES);
-      const int side = K_MAJOR ? line : along, term = K_MAJOR ? along : line;
-      const int valid = K_MAJOR ? terms - term : term < terms ? sides - side : 0;
-      u8 *const to = line < LINES && side < sides ? memory + line * PITCH + along * IN_BYTES : nullptr;
-      return Piece{to, address + (side * side_stride + term * term_stride) * IN_BYTES, valid * IN_BYTES};
-    });
+// One stage of an operand: panels of LINES lines of 128 bytes, side by side along the contiguous axis.
+template <int SIDE, bool K_MAJOR> struct Staged {
+  static constexpr int LINES = K_MAJOR ? SIDE : TILE_K, PANELS = (K_MAJOR ? TILE_K : SIDE) / LINE;
+  static constexpr int BYTES = PANELS * LINES * 128;
+
+  static DEVICE u32 offset(int line, int byte) { return byte / 128 * LINES * 128 + swizzled<128>(line * 128 + byte % 128); }
+
+  static DEVICE Corner corner(const Matrix &matrix, Entry entry, int side, int term, int panel) {
+    const int inner = matrix.batch[1] ? entry.inner : 0, outer = matrix.batch[0] ? entry.outer : 0;
+    return {(K_MAJOR ? term : side) + panel * LINE, K_MAJOR ? side : term, inner, outer};
+  }
+
+  template <bool ONCE>
+  static DEVICE void load(u32 to, const TensorMap *map, const Matrix &matrix, Entry entry, int side, int term, u32 barrier) {
+    UNROLL for (int panel = 0; panel < PANELS; panel++) {
+      const Corner at = corner(matrix, entry, side, term, panel);
+      if (ONCE) tma_load_streaming(to + panel * LINES * 128, map, at, barrier);
+      else tma_load(to + panel * LINES * 128, map, at, barrier);
+    }
+  }
+
+  static DEVICE void fragment(u32 (&r)[4], u32 stage, int side, int term) {
+    load_fragment<K_MAJOR, SIDE>(r, side, term, [&](int line, int byte) { return stage + offset(line, byte); });
   }
 };
 
-typedef Staged<ROWS, true, A_VECTOR> A;
-typedef Staged<COLS, B_K_MAJOR, B_VECTOR> B;
+typedef Staged<ROWS, true> A;
+typedef Staged<COLS, B_K_MAJOR> B;
 constexpr int STAGE_BYTES = A::BYTES + B::BYTES;
-static_assert(STAGES * STAGE_BYTES <= SHARED_BYTES && WARPS_K * ROWS * SUM_PITCH * sizeof(Sum) <= SHARED_BYTES);
+static_assert(STAGES * STAGE_BYTES + 1024 <= SHARED_BYTES && WARPS_K * ROWS * SUM_PITCH * sizeof(Sum) + 1024 <= SHARED_BYTES);
 
-// Asks L2 for the start of a block's part of B. L2 is coherent, so this is safe while the previous kernel still runs,
-// and keeps the memory busy through that kernel's tail.
-DEVICE void prefetch(u64 address, i64 line_stride, int cols, i64 terms) {
-#if __CUDA_ARCH__ >= 900 && B_VECTOR == 16
-  const int first_terms = min(terms, (i64)AHEAD * TILE_K), lines = B_K_MAJOR ? cols : first_terms;
-  const int bytes = (B_K_MAJOR ? first_terms : cols) * IN_BYTES / 16 * 16;
-  for (int line = thread_index(); line < lines && bytes > 0; line += THREADS) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address + line * line_stride * IN_BYTES), "r"(bytes));
+// An A that TMA cannot read goes through registers, so that its loads overlap the wait for B.
+struct Gathered {
+  static constexpr int COUNT = (ROWS * TILE_K + THREADS - 1) / THREADS;
+  Bits<IN_BYTES>::Type held[COUNT];
+
+  DEVICE void load(const ProductParams &p, u64 address, int first) {
+    UNROLL for (int i = 0; i < COUNT; i++) {
+      const int slot = i * THREADS + thread_index(), row = slot / TILE_K, term = first + slot % TILE_K;
+      held[i] = row < p.m && term < p.k ? AT(const Bits<IN_BYTES>::Type, address, row * p.a.row + term * p.a.col) : 0;
+    }
   }
-#endif
+
+  DEVICE void store(u32 stage) const {
+    UNROLL for (int i = 0; i < COUNT; i++) {
+      const int slot = i * THREADS + thread_index(), row = slot / TILE_K;
+      if (row < ROWS) *(Bits<IN_BYTES>::Type *)__cvta_shared_to_generic(stage + A::offset(row, slot % TILE_K * IN_BYTES)) = held[i];
+    }
+  }
+};
+
+// Adds the sums of the cluster's warps, and stores them. Each block stores every SPLITth run of 32.
+DEVICE void reduce(const ProductParams &p, Entry entry, u32 memory, int left) {
+  const Targets at = targets_at(&p.epilogue, entry);
+  const int first = (thread_index() / 32 * SPLIT + block_index() % SPLIT) * 32 + lane_index();
+  for (int index = first; index < p.m * COLS; index += THREADS * SPLIT) {
+    const int row = index / COLS, col = index % COLS;
+    const Sum *const own = (const Sum *)__cvta_shared_to_generic(memory) + row * SUM_PITCH + col;
+    Sum sum = 0;
+    UNROLL for (int part = 0; part < SPLIT; part++) {
+      const Sum *theirs = own;
+      if (SPLIT > 1) asm("mapa.u64 %0, %0, %1;" : "+l"(theirs) : "r"(part));
+      UNROLL for (int warp = 0; warp < WARPS_K; warp++) sum = add_product(1, theirs[warp * ROWS * SUM_PITCH], sum);
+    }
+    if (left + col < p.n) store_result(&p.epilogue, &at, row, left + col, sum);
+  }
 }
 
-DEVICE void sync_split() {
-#if SPLIT > 1
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-#else
-  sync_block();
-#endif
-}
+KERNEL(skinny, SkinnyParams) {
+  __shared__ u64 full[STAGES];
+  const ProductParams &q = p.product;
+  const u32 memory = swizzle_aligned_shared(), warp = uniform_warp(), warp_col = warp % WARPS_N * 16, warp_k = warp / WARPS_N;
+  const u32 part = block_index() % SPLIT, tiles = ((u32)q.n + COLS - 1) / COLS, tile = block_index() / SPLIT;
+  const Entry entry = entry_at(&q, tile / tiles);
+  const u32 left = tile % tiles * COLS, all_steps = ((u32)q.k + TILE_K - 1) / TILE_K;
+  const u32 first = part * all_steps / SPLIT, steps = (part + 1) * all_steps / SPLIT - first;
+  const auto term_of = [&](u32 step) { return (first + step) * TILE_K; };
+  const auto request = [&](u32 step) {
+    const u32 stage = memory + step % STAGES * STAGE_BYTES, barrier = shared_offset(full + step % STAGES);
+    barrier_expect(barrier, A_GATHERED ? B::BYTES : STAGE_BYTES);
+    B::load<true>(stage, &p.b, q.b, entry, left, term_of(step), barrier);
+    if (!A_GATHERED) A::load<false>(stage + B::BYTES, &p.a, q.a, entry, 0, term_of(step), barrier);
+  };
 
-// The same place in the shared memory of one of the cluster's blocks.
-DEVICE const Sum *in_block(const Sum *pointer, int part) {
-#if SPLIT > 1
-  asm("mapa.u64 %0, %0, %1;" : "+l"(pointer) : "r"(part));
-#endif
-  return pointer;
-}
-
-KERNEL(skinny, ProductParams) {
-  extern __shared__ __align__(16) u8 shared[];
-  const int warp = thread_index() / 32, warp_col = warp % WARPS_N * 16, warp_k = warp / WARPS_N;
-  const u32 part = block_index() % SPLIT, tiles = (p.n + COLS - 1) / COLS, tile = block_index() / SPLIT;
-  const Entry entry = entry_at(&p, tile / tiles);
-  const i64 left = (i64)(tile % tiles) * COLS, share = (p.k + SPLIT * TILE_K - 1) / (SPLIT * TILE_K) * TILE_K;
-  const i64 first = part * share, terms = min(share, p.k - first), b_offset = (left * p.b.col + first * p.b.row) * IN_BYTES;
-  const int cols = min(p.n - left, (i64)COLS), steps = (terms + TILE_K - 1) / TILE_K;
-
-  if (AHEAD > 0 && !p.b.indirect && terms > 0) {
-    prefetch(matrix_at(&p.b, entry, IN_BYTES) + b_offset, B_K_MAJOR ? p.b.col : p.b.row, cols, terms);
+  const bool requests = warp == 0 && elect_one();
+  if (requests) {
+    prefetch_map(&p.b);
+    if (!A_GATHERED) prefetch_map(&p.a);
+    UNROLL for (int stage = 0; stage < STAGES; stage++) barrier_init(shared_offset(full + stage), 1);
+    fence_barrier_init();
   }
   wait_for_predecessor();
   release_successor();
+  if (requests) {
+    for (u32 step = 0; step < min(steps, STAGES - 1); step++) request(step);
+  }
 
-  const u64 a = matrix_at(&p.a, entry, IN_BYTES) + first * p.a.col * IN_BYTES, b = matrix_at(&p.b, entry, IN_BYTES) + b_offset;
+  const u64 a = matrix_at(&q.a, entry, IN_BYTES);
+  Gathered gathered;
+  if (A_GATHERED && steps > 0) gathered.load(q, a, term_of(0));
   Sum sums[ROWS / 8][4] = {};
-  // Each turn starts the copy of one stage, and multiplies the one whose copy was started STAGES - 1 turns before.
-  for (int turn = 0; turn < steps + STAGES - 1; turn++) {
-    const int ready = turn - (STAGES - 1);
-    if (ready >= 0) {
-      wait_copies<STAGES - 2>();
-      sync_block();
+  Ring<STAGES> ring;
+  for (u32 step = 0; step < steps; step++, ring.advance()) {
+    const u32 stage = memory + ring.stage * STAGE_BYTES;
+    if (A_GATHERED) {
+      gathered.store(stage + B::BYTES);
+      if (step + 1 < steps) gathered.load(q, a, term_of(step + 1));
     }
-    if (turn < steps) {
-      u8 *const stage = shared + turn % STAGES * STAGE_BYTES;
-      const i64 done = (i64)turn * TILE_K;
-      const int rest = min(terms - done, (i64)TILE_K);
-      B::copy(stage, b + done * p.b.row * IN_BYTES, p.b.col, p.b.row, cols, rest);
-      A::copy(stage + B::BYTES, a + done * p.a.col * IN_BYTES, p.a.row, p.a.col, p.m, rest);
-    }
-    commit_copies();
-    if (ready < 0) continue;
-    const u32 stage = shared_offset(shared) + ready % STAGES * STAGE_BYTES;
+    // Every warp is done with the previous stage, which can be filled again.
+    sync_block();
+    if (requests && step + STAGES - 1 < steps) request(step + STAGES - 1);
+    barrier_wait(shared_offset(full + ring.stage), ring.parity);
+    __syncwarp();
     UNROLL for (int slice = 0; slice < TILE_K / MMA_K / WARPS_K; slice++) {
       const int term = (slice * WARPS_K + warp_k) * MMA_K;
       u32 columns[4], rows[4];
-      load_fragment<B_K_MAJOR>(columns, stage, B::PITCH, warp_col, term);
+      B::fragment(columns, stage, warp_col, term);
       UNROLL for (int i = 0; i < ROWS / 8; i++) {
-        if (i % 2 == 0) load_fragment<true, ROWS>(rows, stage + B::BYTES, A::PITCH, 8 * i, term);
+        if (i % 2 == 0) A::fragment(rows, stage + B::BYTES, 8 * i, term);
         mma(sums[i], columns, rows[i % 2], rows[i % 2 + 2]);
       }
     }
   }
 
   sync_block();
-  Sum *const parked = (Sum *)shared;
   UNROLL for (int i = 0; i < ROWS / 8; i++) {
     UNROLL for (int j = 0; j < 4; j++) {
       const int row = 8 * i + lane_index() % 4 * 2 + j % 2, col = warp_col + lane_index() / 4 + j / 2 * 8;
-      parked[(warp_k * ROWS + row) * SUM_PITCH + col] = sums[i][j];
+      ((Sum *)__cvta_shared_to_generic(memory))[(warp_k * ROWS + row) * SUM_PITCH + col] = sums[i][j];
     }
   }
-  sync_split();
-  const Targets at = targets_at(&p.epilogue, entry);
-  for (int index = thread_index() / 32 * 32 * SPLIT + part * 32 + lane_index(); index < p.m * COLS; index += THREADS * SPLIT) {
-    const int row = index / COLS, col = index % COLS;
-    Sum sum = 0;
-    UNROLL for (int other = 0; other < SPLIT; other++) {
-      const Sum *theirs = in_block(parked + row * SUM_PITCH + col, other);
-      UNROLL for (int w = 0; w < WARPS_K; w++) sum = add_product(1, theirs[w * ROWS * SUM_PITCH], sum);
-    }
-    if (col < cols) store_result(&p.epilogue, &at, row, left + col, sum);
-  }
+  if (SPLIT > 1) sync_cluster();
+  else sync_block();
+  reduce(q, entry, memory, left);
   // A block's shared memory must stay until the others have read it.
-  if (SPLIT > 1) sync_split();
+  if (SPLIT > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }

@@ -14,41 +14,96 @@ template <typename T, int COUNT> struct alignas(sizeof(T) * COUNT < 16 ? sizeof(
   T at[COUNT];
 };
 
+// A tile's place in the batch, and how many of its rows and columns exist.
+struct Place {
+  Entry entry;
+  int top, left, rows, cols;
+};
+
+DEVICE Place place_of(const ProductParams &p, u64 tile) {
+  const i64 index = tile / (TILES_M * TILES_N);
+  Place place;
+  place.entry.outer = 0, place.entry.inner = index;
+  // A pointer array must not be read past its end.
+  if (!PLAIN_BATCH) place.entry = entry_at(&p, min(index, p.count - 1));
+  place.top = tile / TILES_N % TILES_M * TILE_M, place.left = tile % TILES_N * TILE_N;
+  const bool exists = GROUP == 1 || index < p.count;
+  place.rows = exists ? p.m - place.top : 0, place.cols = exists ? p.n - place.left : 0;
+  return place;
+}
+
+// How the lanes share the group's tiles, if each has LINES lines of PIECES pieces. A lane takes STEPS pieces of each of
+// TURNS tiles. Every count is a power of two, so a piece's position is the lane's own plus a constant for the step.
+template <u32 LINES, u32 PIECES> struct Walk {
+  static constexpr u32 EACH = LINES * PIECES, STEPS = (EACH + 31) / 32, TURNS = (GROUP * EACH / STEPS + 31) / 32;
+  static DEVICE u32 tile(u32 turn) { return EACH < 32 ? (turn * 32 + lane_index()) / EACH : turn; }
+  static DEVICE u32 lane_line() { return lane_index() / PIECES % LINES; }
+  static DEVICE u32 lane_piece() { return lane_index() % PIECES; }
+  static DEVICE u32 step_line(u32 step) { return step * 32 / PIECES; }
+  static DEVICE u32 step_piece(u32 step) { return step * 32 % PIECES; }
+};
+
 // One operand's tiles in shared memory. A line runs along the contiguous axis, and comes in pieces of VECTOR bytes.
 template <int SIDE, bool K_MAJOR, int VECTOR> struct Staged {
   static constexpr int LINES = K_MAJOR ? SIDE : TILE_K, WIDTH = (K_MAJOR ? TILE_K : SIDE) * IN_BYTES;
-  // 16 bytes of padding after every SKEW lines spread the lines that lanes read together over the banks.
-  static constexpr int SKEW = TENSOR ? 1 : WIDTH >= 16 ? 4 : 64 / WIDTH;
-  static constexpr int PITCH = WIDTH + 16, BYTES = (GROUP * LINES * WIDTH + GROUP * LINES / SKEW * 16 + 15) / 16 * 16;
+  static constexpr int BYTES = GROUP * LINES * WIDTH, LENGTH = VECTOR / IN_BYTES;
+  typedef Walk<LINES, WIDTH / VECTOR> Pieces;
 
-  static DEVICE int offset(int tile, int line) {
-    const u32 index = tile * LINES + line;
-    return index * WIDTH + index / SKEW * 16;
+  // The 16-byte parts of each 128 bytes are permuted, so that the lines that lanes read together fall in different
+  // banks: neighbouring lines for tensor cores, and every fourth without.
+  static DEVICE u32 offset(u32 tile, u32 line, u32 byte) {
+    constexpr u32 SPAN = WIDTH * (TENSOR ? 1 : 4) > 128 ? WIDTH * (TENSOR ? 1 : 4) : 128;
+    const u32 start = (tile * LINES + line) * WIDTH;
+    return (start + byte) ^ start / SPAN % 8 * 16;
   }
 
-  // `start(tile)` gives a tile's address at the first term, and how many of its SIDE rows or columns exist.
-  template <typename Start> static DEVICE void copy(u8 *memory, i64 side_stride, i64 term_stride, i64 terms, Start start) {
-    constexpr u32 PIECES = WIDTH / VECTOR, TOTAL = GROUP * LINES * PIECES;
-    copy_pieces<VECTOR, (TOTAL + 31) / 32>([&](int step) {
-      const u32 slot = step * 32 + lane_index(), tile = GROUP > 1 ? slot / PIECES / LINES : 0;
-      const u32 line = slot / PIECES % LINES, along = slot % PIECES * (VECTOR / IN_BYTES);
-      const u32 side = K_MAJOR ? line : along, term = K_MAJOR ? along : line;
-      int sides;
-      const u64 address = start(tile, sides) + (side * side_stride + term * term_stride) * IN_BYTES;
-      const int spare_sides = sides - (int)side, spare_terms = (int)min(terms, (i64)TILE_K) - (int)term;
-      const int valid = spare_sides > 0 && spare_terms > 0 ? (K_MAJOR ? spare_terms : spare_sides) * IN_BYTES : 0;
-      return Piece{TOTAL >= 32 || slot < TOTAL ? memory + offset(tile, line) + along * IN_BYTES : nullptr, address, valid};
-    });
+  // For each of the lane's tiles: the address of its first piece, and the rows or columns that exist from there on.
+  u64 address[Pieces::TURNS];
+  int sides[Pieces::TURNS];
+  const i64 line_stride, element_stride;
+
+  // `start(tile, sides)` gives a tile's address, and how many of its rows or columns exist.
+  template <typename Start> DEVICE Staged(i64 side_stride, i64 term_stride, Start start)
+      : line_stride((K_MAJOR ? side_stride : term_stride) * IN_BYTES),
+        element_stride(LENGTH > 1 ? IN_BYTES : (K_MAJOR ? term_stride : side_stride) * IN_BYTES) {
+    const u32 line = Pieces::lane_line(), along = Pieces::lane_piece() * LENGTH;
+    UNROLL for (u32 turn = 0; turn < Pieces::TURNS; turn++) {
+      address[turn] = start(Pieces::tile(turn), sides[turn]) + line * line_stride + along * element_stride;
+      sides[turn] -= K_MAJOR ? line : along;
+    }
+  }
+
+  // Starts to copy the next TILE_K terms, of which the first `terms` exist.
+  DEVICE void copy(u8 *memory, int terms) {
+    terms -= K_MAJOR ? Pieces::lane_piece() * LENGTH : Pieces::lane_line();
+    UNROLL for (u32 turn = 0; turn < Pieces::TURNS; turn++) {
+      const u32 tile = Pieces::tile(turn);
+      copy_pieces<VECTOR, Pieces::STEPS>([&](int step) {
+        const int line = Pieces::step_line(step), along = Pieces::step_piece(step) * LENGTH;
+        const bool exists = line < (K_MAJOR ? sides[turn] : terms);
+        const int valid = exists ? min((K_MAJOR ? terms : sides[turn]) - along, LENGTH) * IN_BYTES : 0;
+        const u32 at = offset(tile, Pieces::lane_line() + line, Pieces::lane_piece() * VECTOR + along * IN_BYTES);
+        return Piece{tile < GROUP ? memory + at : nullptr, address[turn] + line * line_stride + along * element_stride, valid};
+      });
+      address[turn] += TILE_K * (K_MAJOR ? element_stride : line_stride);
+    }
+  }
+
+  static DEVICE void fragment(u32 (&r)[4], const u8 *memory, int tile, int side, int term) {
+    load_fragment<K_MAJOR>(r, side, term, [&](int line, int byte) { return shared_offset(memory) + offset(tile, line, byte); });
   }
 
   // COUNT rows or columns from `side` by four terms from `term`.
   template <int COUNT> static DEVICE void read(Sum (&values)[COUNT][4], const u8 *memory, int tile, int side, int term) {
     typedef Bits<IN_BYTES>::Type Word;
-    constexpr int RUNS = K_MAJOR ? COUNT : 4, LENGTH = K_MAJOR ? 4 : COUNT;
+    // A run must not cross one of the permuted parts.
+    constexpr int RUNS = K_MAJOR ? COUNT : 4, WHOLE = K_MAJOR ? 4 : COUNT, PART = WHOLE * IN_BYTES < 16 ? WHOLE : 16 / IN_BYTES;
     UNROLL for (int i = 0; i < RUNS; i++) {
-      const int at = offset(tile, (K_MAJOR ? side : term) + i) + (K_MAJOR ? term : side) * IN_BYTES;
-      const Run<Word, LENGTH> run = *(const Run<Word, LENGTH> *)(memory + at);
-      UNROLL for (int j = 0; j < LENGTH; j++) values[K_MAJOR ? i : j][K_MAJOR ? j : i] = widen(run.at[j]);
+      UNROLL for (int first = 0; first < WHOLE; first += PART) {
+        const u32 at = offset(tile, (K_MAJOR ? side : term) + i, ((K_MAJOR ? term : side) + first) * IN_BYTES);
+        const Run<Word, PART> run = *(const Run<Word, PART> *)(memory + at);
+        UNROLL for (int j = first; j < first + PART; j++) values[K_MAJOR ? i : j][K_MAJOR ? j : i] = widen(run.at[j - first]);
+      }
     }
   }
 
@@ -60,7 +115,8 @@ template <int SIDE, bool K_MAJOR, int VECTOR> struct Staged {
 
 typedef Staged<TILE_M, A_K_MAJOR, A_VECTOR> A;
 typedef Staged<TILE_N, B_K_MAJOR, B_VECTOR> B;
-static_assert(A::BYTES + B::BYTES <= WARP_BYTES && GROUP * TILE_M * SUM_PITCH * sizeof(Sum) <= WARP_BYTES);
+constexpr int STAGE_BYTES = A::BYTES + B::BYTES;
+static_assert(STAGES * STAGE_BYTES <= WARP_BYTES && GROUP * TILE_M * SUM_PITCH * sizeof(Sum) <= WARP_BYTES);
 
 #if TENSOR
 struct Sums {
@@ -70,11 +126,9 @@ struct Sums {
     UNROLL for (int tile = 0; tile < GROUP; tile++) {
       UNROLL for (int term = 0; term < TILE_K; term += MMA_K) {
         u32 a[TILE_M / 16][4], b[4];
-        UNROLL for (int i = 0; i < TILE_M / 16; i++) {
-          load_fragment<A_K_MAJOR>(a[i], shared_offset(a_memory) + A::offset(tile, 0), A::PITCH, 16 * i, term);
-        }
+        UNROLL for (int i = 0; i < TILE_M / 16; i++) A::fragment(a[i], a_memory, tile, 16 * i, term);
         UNROLL for (int j = 0; j < TILE_N / 16; j++) {
-          load_fragment<B_K_MAJOR>(b, shared_offset(b_memory) + B::offset(tile, 0), B::PITCH, 16 * j, term);
+          B::fragment(b, b_memory, tile, 16 * j, term);
           UNROLL for (int i = 0; i < TILE_M / 16; i++) {
             mma(at[tile][i][2 * j], a[i], b[0], b[2]);
             mma(at[tile][i][2 * j + 1], a[i], b[1], b[3]);
@@ -126,23 +180,6 @@ struct Sums {
 };
 #endif
 
-// A tile's place in the batch, and how many of its rows and columns exist.
-struct Place {
-  Entry entry;
-  int top, left, rows, cols;
-};
-
-DEVICE Place place_of(const ProductParams &p, u64 tile) {
-  const i64 index = tile / (TILES_M * TILES_N), last = min(index, p.count - 1);
-  Place place;
-  place.entry.outer = 0, place.entry.inner = last;
-  if (!PLAIN_BATCH) place.entry = entry_at(&p, last);
-  place.top = tile / TILES_N % TILES_M * TILE_M, place.left = tile % TILES_N * TILE_N;
-  const bool exists = GROUP == 1 || index < p.count;
-  place.rows = exists ? p.m - place.top : 0, place.cols = exists ? p.n - place.left : 0;
-  return place;
-}
-
 // Finishes and stores OUT_RUN neighbouring sums of a row.
 DEVICE void store_run(const Epilogue *e, const Targets &at, int i, int j, const Run<Sum, OUT_RUN> sums) {
 #if OUT_RUN == 1
@@ -160,45 +197,56 @@ DEVICE void store_run(const Epilogue *e, const Targets &at, int i, int j, const 
 }
 
 KERNEL(small, ProductParams) {
-  extern __shared__ __align__(16) u8 shared[];
+  extern __shared__ __align__(128) u8 shared[];
   u8 *const memory = shared + thread_index() / 32 * WARP_BYTES;
   if (PLAIN_BATCH) __builtin_assume(!p.a.indirect && !p.b.indirect && !p.epilogue.out.indirect && !p.epilogue.input.indirect);
   wait_for_predecessor();
   release_successor();
+  const i64 first = ((i64)block_index() * WARPS + thread_index() / 32) * GROUP;
+  if (first >= p.count * (TILES_M * TILES_N)) return;
 
-  const i64 tiles = p.count * (TILES_M * TILES_N);
-  for (i64 first = ((i64)block_index() * WARPS + thread_index() / 32) * GROUP; first < tiles; first += (i64)block_count() * WARPS * GROUP) {
-    Sums sums;
-    for (i64 done = 0; done < p.k; done += TILE_K) {
-      A::copy(memory, p.a.row, p.a.col, p.k - done, [&](int tile, int &rows) {
-        const Place place = place_of(p, first + tile);
-        rows = place.rows;
-        return matrix_at(&p.a, place.entry, IN_BYTES) + (place.top * p.a.row + done * p.a.col) * IN_BYTES;
-      });
-      B::copy(memory + A::BYTES, p.b.col, p.b.row, p.k - done, [&](int tile, int &cols) {
-        const Place place = place_of(p, first + tile);
-        cols = place.cols;
-        return matrix_at(&p.b, place.entry, IN_BYTES) + (place.left * p.b.col + done * p.b.row) * IN_BYTES;
-      });
-      commit_copies();
-      wait_copies<0>();
-      __syncwarp();
-      sums.add(memory, memory + A::BYTES);
-      __syncwarp();
-    }
+  A a(p.a.row, p.a.col, [&](int tile, int &rows) {
+    const Place place = place_of(p, first + tile);
+    rows = place.rows;
+    return matrix_at(&p.a, place.entry, IN_BYTES) + place.top * p.a.row * IN_BYTES;
+  });
+  B b(p.b.col, p.b.row, [&](int tile, int &cols) {
+    const Place place = place_of(p, first + tile);
+    cols = place.cols;
+    return matrix_at(&p.b, place.entry, IN_BYTES) + place.left * p.b.col * IN_BYTES;
+  });
+  typedef Walk<TILE_M, TILE_N / OUT_RUN> Runs;
+  // Asked for now, so that reading a pointer array overlaps the copies.
+  const Targets first_targets = targets_at(&p.epilogue, place_of(p, first + Runs::tile(0)).entry);
 
-    sums.park((Sum *)memory);
-    __syncwarp();
-    constexpr u32 RUNS = TILE_N / OUT_RUN;
-    _Pragma("unroll 4") for (u32 step = 0; step < GROUP * TILE_M * RUNS / 32; step++) {
-      const u32 slot = step * 32 + lane_index();
-      const int i = slot / RUNS % TILE_M, j = slot % RUNS * OUT_RUN;
-      const Place place = place_of(p, first + (GROUP > 1 ? slot / RUNS / TILE_M : 0));
-      if (i < place.rows && j < place.cols) {
-        const auto run = *(const Run<Sum, OUT_RUN> *)((const Sum *)memory + slot / RUNS * SUM_PITCH + j);
-        store_run(&p.epilogue, targets_at(&p.epilogue, place.entry), place.top + i, place.left + j, run);
-      }
+  // Each turn starts the copy of one stage, and adds the one whose copy was started STAGES - 1 turns before.
+  Sums sums;
+  const int steps = ((int)p.k + TILE_K - 1) / TILE_K;
+  _Pragma("unroll 1") for (int turn = 0; turn < steps + STAGES - 1; turn++) {
+    if (turn < steps) {
+      u8 *const stage = memory + turn % STAGES * STAGE_BYTES;
+      a.copy(stage, (int)p.k - turn * TILE_K);
+      b.copy(stage + A::BYTES, (int)p.k - turn * TILE_K);
     }
+    commit_copies();
+    if (turn < STAGES - 1) continue;
+    wait_copies<STAGES - 1>();
     __syncwarp();
+    const u8 *const stage = memory + (turn + 1) % STAGES * STAGE_BYTES;
+    sums.add(stage, stage + A::BYTES);
+    __syncwarp();
+  }
+
+  sums.park((Sum *)memory);
+  __syncwarp();
+  UNROLL for (u32 turn = 0; turn < Runs::TURNS; turn++) {
+    const Place place = place_of(p, first + Runs::tile(turn));
+    const Targets at = turn == 0 ? first_targets : targets_at(&p.epilogue, place.entry);
+    const int j = Runs::lane_piece() * OUT_RUN, rows = j < place.cols ? place.rows : 0;
+    const Sum *const parked = (const Sum *)memory + Runs::tile(turn) * TILE_M * SUM_PITCH + j;
+    _Pragma("unroll 8") for (u32 step = 0; step < Runs::STEPS; step++) {
+      const int i = Runs::lane_line() + Runs::step_line(step);
+      if (i < rows) store_run(&p.epilogue, at, place.top + i, place.left + j, *(const Run<Sum, OUT_RUN> *)(parked + i * SUM_PITCH));
+    }
   }
 }

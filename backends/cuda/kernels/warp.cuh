@@ -71,17 +71,23 @@ template <bool TRANSPOSE> DEVICE void load_matrices(u32 (&r)[4], u32 address) {
 }
 
 // Rows of A (or columns of B) from `line` to `line + 16`, and terms from `term` to `term + MMA_K`, of a tile in shared
-// memory. With K_MAJOR, the tile has a line's terms together and `pitch` bytes between lines; without, which needs a
-// 16-bit type, it has `pitch` bytes between terms. A tile of only 8 LINES is loaded twice.
+// memory. With K_MAJOR the tile has a line's terms together; without, which needs a 16-bit type, a term's lines.
+// `locate(run, byte)` is the address of a byte of such a run. A tile of only 8 LINES is loaded twice.
 //
 // The result is an `a` of `mma`, or two of its `b`: (r[0], r[2]) for the first 8 columns and (r[1], r[3]) for the rest.
-template <bool K_MAJOR, int LINES = 16> DEVICE void load_fragment(u32 (&r)[4], u32 tile, int pitch, int line, int term) {
+template <bool K_MAJOR, int LINES = 16, typename Locate>
+DEVICE void load_fragment(u32 (&r)[4], int line, int term, Locate locate) {
   const int lane = lane_index(), half = LINES > 8 ? lane & 8 : 0;
   if constexpr (K_MAJOR) {
-    load_matrices<false>(r, tile + (line + half + lane % 8) * pitch + term * IN_BYTES + (lane & 16));
+    load_matrices<false>(r, locate(line + half + lane % 8, term * IN_BYTES + (lane & 16)));
   } else {
-    load_matrices<true>(r, tile + (term + lane / 16 * 8 + lane % 8) * pitch + (line + half) * 2);
+    load_matrices<true>(r, locate(term + lane / 16 * 8 + lane % 8, (line + half) * 2));
   }
+}
+
+// The same, from a tile with `pitch` bytes from one run to the next.
+template <bool K_MAJOR, int LINES = 16> DEVICE void load_fragment(u32 (&r)[4], u32 tile, int pitch, int line, int term) {
+  load_fragment<K_MAJOR, LINES>(r, line, term, [&](int run, int byte) { return tile + run * pitch + byte; });
 }
 
 // sums += a * b for 16 rows, 8 columns and MMA_K terms; for f32 the operands are TF32. Lane `l` holds `sums[i]` of

@@ -5,8 +5,8 @@ use polygemm_gpu::{Caps, Program, portable};
 
 use crate::{Backend, streaming};
 
-pub(crate) fn register(_caps: &Caps, registry: &mut Registry<Backend>) {
-    streaming::register(registry);
+pub(crate) fn register(caps: &Caps, registry: &mut Registry<Backend>) {
+    streaming::register(caps, registry);
 
     // Dense products.
 

@@ -3,60 +3,27 @@
 mod skinny;
 mod small;
 
-use std::sync::Arc;
-
 use polygemm_core::{
-    DType, Handle, Kernel, Registry, Result,
-    ops::{GemmProblem, Layout, Output, Product, ProductArgs},
+    DType, Registry,
+    ops::{Layout, Output, Product},
 };
-use polygemm_gpu::{Caps, Grid, Program, params::ProductParams};
+use polygemm_gpu::{Caps, Program};
 
-use crate::{Backend, Function};
+use crate::{Backend, hopper::is_hopper};
 
-pub(crate) fn register(registry: &mut Registry<Backend>) {
+pub(crate) fn register(caps: &Caps, registry: &mut Registry<Backend>) {
     registry.add(small::Small);
-    registry.add(skinny::Skinny);
+    if is_hopper(caps) {
+        registry.add(skinny::Skinny);
+    }
 }
 
 pub(crate) fn programs(caps: &Caps) -> Vec<Program> {
-    [small::programs(), skinny::programs(caps)].concat()
-}
-
-/// How a kernel reads an operand.
-#[derive(Clone, Copy)]
-struct Reading {
-    /// Whether a line runs along k.
-    k_major: bool,
-    /// The bytes of a line that one instruction can copy.
-    vector: u32,
-}
-
-impl Reading {
-    /// For an operand whose columns are its terms.
-    fn of(layout: &Layout, dtype: DType) -> Self {
-        Self { k_major: layout.col == 1 || layout.row != 1, vector: layout.line_align(dtype) }
-    }
-}
-
-/// One launch whose only parameter is the product.
-struct Prepared {
-    function: Arc<Function>,
-    product: Product,
-    /// Whether `product` is the transpose of the caller's.
-    transposed: bool,
-    grid: Grid,
-}
-
-impl Kernel<Backend, GemmProblem> for Prepared {
-    unsafe fn launch(&self, gpu: &Backend, stream: Handle, args: &ProductArgs) -> Result<()> {
-        let params = ProductParams::new(&self.product, &if self.transposed { args.transposed() } else { *args });
-        // SAFETY: the stream is live, and the kernel was compiled for this product's layouts.
-        unsafe { gpu.launch(&self.function, stream, self.grid, &params) }
-    }
+    [small::programs(), if is_hopper(caps) { skinny::programs(caps) } else { Vec::new() }].concat()
 }
 
 /// A batch of packed products to compile a kernel for, with B stored transposed or not.
-fn sample(dtype: DType, [m, n, k]: [u64; 3], b_transposed: bool) -> Product {
+pub(crate) fn sample(dtype: DType, [m, n, k]: [u64; 3], b_transposed: bool) -> Product {
     let packed = |rows: u64, cols: u64| Layout {
         row: cols as i64,
         col: 1,

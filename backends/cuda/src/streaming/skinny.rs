@@ -1,26 +1,31 @@
-//! Products of few rows or few columns: the host side of `kernels/skinny.cuh`.
+//! Products of few rows or few columns on Hopper: the host side of `kernels/skinny.cuh`.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
+use bytemuck::{Pod, Zeroable};
 use polygemm_core::{
-    DType, Family, Kernel, Offer, Request, Result,
-    ops::{GemmProblem, Product},
+    DType, Family, Handle, Kernel, Offer, Request, Result,
+    ops::{GemmProblem, Layout, Product, ProductArgs},
     rank,
 };
 use polygemm_gpu::{
     Caps, Grid, Program, Source,
-    params::{EPILOGUE, Epilogue, PRODUCT},
+    params::{EPILOGUE, Epilogue, PRODUCT, ProductParams},
     source,
 };
 
-use super::{Prepared, Reading, sample};
-use crate::Backend;
+use super::sample;
+use crate::{
+    Backend, Function,
+    hopper::{Axis, HOPPER, Tensor, TensorMap},
+};
 
-const SOURCES: &[Source] = &[PRODUCT, EPILOGUE, source!("warp.cuh"), source!("skinny.cuh")];
-const WARPS: u64 = 8;
+const SOURCES: &[Source] = &[PRODUCT, EPILOGUE, HOPPER, source!("warp.cuh"), source!("skinny.cuh")];
 const MOST_ROWS: u64 = 32;
-/// Bytes of B in one stage.
-const STAGE: u64 = 16 << 10;
+/// Bytes of one swizzled line.
+const LINE: u64 = 128;
+/// Shared memory for the stages on one unit: under half of it, so that the next kernel's block can start beside them.
+const ROOM: u64 = 104 << 10;
 
 pub(super) struct Skinny;
 
@@ -30,35 +35,34 @@ pub(super) struct Config {
     cols: u64,
     /// Blocks that divide k.
     split: u64,
+    /// Terms of a stage.
+    terms: u64,
     stages: u64,
-    /// Stages that a block asks L2 for while the previous kernel ends.
-    ahead: u64,
 }
 
 impl fmt::Display for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "cols={},split={},stages={},ahead={}", self.cols, self.split, self.stages, self.ahead)
+        let Self { cols, split, terms, stages } = self;
+        write!(f, "cols={cols},split={split},terms={terms},stages={stages}")
     }
 }
 
 /// A product that this family serves, turned so that its rows are few.
+#[derive(Clone, Copy)]
 struct Shape {
     product: Product,
     transposed: bool,
-    a_vector: u32,
-    b: Reading,
+    b_k_major: bool,
 }
 
 impl Shape {
     fn of(product: &Product) -> Option<Self> {
         let transposed = product.n < product.m;
         let product = if transposed { product.transposed() } else { *product };
-        let (dtype, b) = (product.dtype, Reading::of(&product.b.transposed(), product.dtype));
-        // A is small, so it is always gathered along k.
-        let a_vector = if product.a.col == 1 { product.a.line_align(dtype) } else { dtype.size() as u32 };
-        let loadable = dtype.is_half() || (dtype == DType::I8 && b.k_major);
-        let worthwhile = product.m <= MOST_ROWS && product.n >= 16 && product.k >= 64;
-        (loadable && worthwhile).then_some(Self { product, transposed, a_vector, b })
+        let shape = Self { product, transposed, b_k_major: product.b.row == 1 };
+        let loadable = product.dtype.is_half() || (product.dtype == DType::I8 && shape.b_k_major);
+        let worthwhile = product.m <= MOST_ROWS && product.n >= 16 && (64..1 << 28).contains(&product.k);
+        (loadable && worthwhile && product.count() * product.n < 1 << 31 && shape.b(8).is_some()).then_some(shape)
     }
 
     fn bytes(&self) -> u64 {
@@ -66,21 +70,43 @@ impl Shape {
     }
 
     fn rows(&self) -> u64 {
-        self.product.m.next_multiple_of(8).next_power_of_two()
+        self.product.m.next_multiple_of(8)
     }
 
-    fn terms(&self, cols: u64) -> u64 {
-        STAGE / self.bytes() / cols
+    /// An operand with contiguous rows as TMA reads it, `lines` rows at a time; `None` if it cannot.
+    fn tensor(&self, layout: Layout, [rows, cols]: [u64; 2], lines: u64) -> Option<Tensor> {
+        let [outer, inner] = [0, 1].map(|axis| Axis::batch(self.product.batch[axis], layout.batch[axis]));
+        let axes = [Axis { len: rows, stride: layout.row, boxed: lines as u32 }, inner, outer];
+        let readable = layout.col == 1 && layout.align == 16 && layout.indirect == 0;
+        Tensor::new(self.bytes() as usize, cols, (LINE / self.bytes()) as u32, axes).filter(|_| readable)
+    }
+
+    fn a(&self) -> Option<Tensor> {
+        self.tensor(self.product.a, [self.product.m, self.product.k], self.rows())
+    }
+
+    fn b(&self, lines: u64) -> Option<Tensor> {
+        let Product { b, n, k, .. } = self.product;
+        if self.b_k_major { self.tensor(b.transposed(), [n, k], lines) } else { self.tensor(b, [k, n], lines) }
     }
 
     fn blocks(&self, cols: u64, split: u64) -> u64 {
         self.product.count() * self.product.n.div_ceil(cols) * split
     }
 
-    fn shared_bytes(&self, Config { cols, stages, .. }: Config) -> u64 {
-        let terms = self.terms(cols);
-        let stage = STAGE + 16 * if self.b.k_major { cols } else { terms } + self.rows() * (terms * self.bytes() + 16);
-        stages * stage
+    /// Warps that divide a stage's terms.
+    fn warps_k(&self, Config { cols, terms, .. }: Config) -> u64 {
+        (1 << (8 / (cols / 16)).max(1).ilog2()).min(terms * self.bytes() / 32)
+    }
+
+    fn stage_bytes(&self, cols: u64, terms: u64) -> u64 {
+        (cols + self.rows()) * terms * self.bytes()
+    }
+
+    /// The stages or the sums, with room to align them and for the last fragment of 24 rows, which reads 32.
+    fn shared_bytes(&self, config: Config) -> u64 {
+        let sums = self.warps_k(config) * self.rows() * (config.cols + 4) * 4;
+        sums.max(config.stages * self.stage_bytes(config.cols, config.terms)) + 2048
     }
 
     fn program(&self, config: Config) -> Program {
@@ -88,41 +114,70 @@ impl Shape {
             ("IN_TYPE", self.product.dtype as u64),
             ("ROWS", self.rows()),
             ("COLS", config.cols),
-            ("TILE_K", self.terms(config.cols)),
+            ("TILE_K", config.terms),
             ("SPLIT", config.split),
             ("STAGES", config.stages),
-            ("AHEAD", config.ahead),
-            ("A_VECTOR", self.a_vector.into()),
-            ("B_K_MAJOR", self.b.k_major.into()),
-            ("B_VECTOR", self.b.vector.into()),
+            ("A_GATHERED", self.a().is_none().into()),
+            ("B_K_MAJOR", self.b_k_major.into()),
             ("SHARED_BYTES", self.shared_bytes(config)),
         ];
         let defines =
             defines.map(|(name, value)| (name, value as i64)).into_iter().chain(Epilogue::defines(&self.product.out));
-        Program { entry: "skinny", sources: SOURCES, threads: WARPS as u32 * 32, defines: defines.collect() }
+        let threads = (config.cols / 16 * self.warps_k(config) * 32) as u32;
+        Program { entry: "skinny", sources: SOURCES, threads, defines: defines.collect() }
+    }
+
+    /// The columns of a block, if `each` blocks are to run on every unit and `split` of them share their columns.
+    fn cols(&self, caps: &Caps, split: u64, each: u64) -> u64 {
+        let share = (self.product.count() * self.product.n * split).div_ceil(u64::from(caps.units) * each);
+        share.min(self.product.n).min(256).next_multiple_of(if self.b_k_major { 16 } else { 64 })
+    }
+
+    /// The setting with stages of about `stage` bytes of B, unless it is too large or its clusters could not all run.
+    fn config(&self, caps: &Caps, (split, each): (u64, u64), stage: u64) -> Option<Config> {
+        let cols = self.cols(caps, split, each);
+        let terms = (1 << (stage * 3 / 2 / cols).ilog2()).clamp(LINE, if self.b_k_major { 2048 } else { 512 });
+        let terms = terms / self.bytes();
+        let stages = (ROOM / each / self.stage_bytes(cols, terms)).clamp(3, 12);
+        let config = Config { cols, split, terms, stages };
+        let at_once = split == 1 || self.blocks(cols, split) <= u64::from(caps.units) * each;
+        (at_once && self.shared_bytes(config) + 256 <= caps.shared_bytes.into()).then_some(config)
+    }
+
+    /// The best guess at the blocks that divide k, and at the blocks on each unit.
+    fn division(&self, caps: &Caps) -> (u64, u64) {
+        let (cols, depth) = (self.cols(caps, 1, 1), self.product.k * self.bytes());
+        // Too few columns to fill the device: k is divided, while each part keeps a few stages' worth.
+        let spare = (u64::from(caps.units) / self.blocks(cols, 1)).min(depth * cols / (32 << 10));
+        // A block that spends about as long on A as on B needs a neighbour to keep the memory busy meanwhile.
+        let busy = (self.rows() >= 24 || self.a().is_none()) && cols == 32 && depth >= 8 << 10;
+        match spare {
+            2.. => (1 << spare.min(8).ilog2(), 1),
+            _ if busy => (2, 2),
+            _ => (1, 1),
+        }
     }
 
     /// The settings worth trying, best guess first.
     fn configs(&self, caps: &Caps) -> Vec<Config> {
-        let (units, most_split) = (u64::from(caps.units), if caps.architecture == "sm_90a" { 8 } else { 1 });
         let mut configs = Vec::new();
-        for cols in [32, 64, 128, 16] {
-            for split in [1, 2, 4, 8].into_iter().filter(|&split| split <= most_split) {
-                let (blocks, steps) = (self.blocks(cols, split), self.product.k.div_ceil(self.terms(cols) * split));
-                if split > 1 && (blocks > 4 * units || steps < 2)
-                    || blocks < units / 2 && split < most_split && steps >= 4
-                {
-                    continue;
-                }
-                for (stages, ahead) in [(4, 4), (3, 4), (4, 0), (3, 2), (4, 8), (6, 6)] {
-                    configs.push(Config { cols, split, stages, ahead });
+        for division in [self.division(caps), (1, 1), (2, 1), (2, 2), (4, 1), (4, 2)] {
+            for config in [16 << 10, 32 << 10].into_iter().filter_map(|stage| self.config(caps, division, stage)) {
+                if !configs.contains(&config) {
+                    configs.push(config);
                 }
             }
         }
-        configs.retain(|&config| {
-            self.shared_bytes(config) <= caps.shared_bytes.into() && self.blocks(config.cols, config.split) < 1 << 31
-        });
         configs
+    }
+
+    /// With more than 16 rows, tiled kernels catch up once B is large enough to hide their slower start.
+    fn rank(&self) -> i32 {
+        let Product { n, k, .. } = self.product;
+        let short = self.b_k_major && self.product.count() * n * k * self.bytes() <= 40 << 20;
+        // A batch of short sums would spend its time starting blocks.
+        let streams = self.product.count() == 1 || k * self.bytes() >= 2048;
+        if streams && (self.rows() <= 16 || short) { rank::PREFERRED + 25 } else { rank::ALTERNATIVE }
     }
 }
 
@@ -130,7 +185,7 @@ pub(super) fn programs(caps: &Caps) -> Vec<Program> {
     let single = |product: Product| Product { batch: [1, 1], ..product };
     let samples = [
         single(sample(DType::Bf16, [1, 512, 8192], true)),
-        single(sample(DType::F16, [32, 4095, 1023], false)),
+        single(sample(DType::F16, [24, 4096, 1023], false)),
         sample(DType::I8, [4096, 16, 4096], true),
     ];
     samples.iter().filter_map(Shape::of).map(|shape| shape.program(shape.configs(caps)[0])).collect()
@@ -144,8 +199,9 @@ impl Family<Backend, GemmProblem> for Skinny {
     }
 
     fn offers(&self, gpu: &Backend, problem: &GemmProblem) -> Vec<Offer<Config>> {
-        let configs = Shape::of(problem).map(|shape| shape.configs(gpu.caps())).unwrap_or_default();
-        configs.into_iter().map(|config| Offer { rank: rank::ALTERNATIVE, config }).collect()
+        let Some(shape) = Shape::of(problem) else { return Vec::new() };
+        let ranks = [shape.rank()].into_iter().chain(std::iter::repeat(rank::ALTERNATIVE));
+        ranks.zip(shape.configs(gpu.caps())).map(|(rank, config)| Offer { rank, config }).collect()
     }
 
     fn prepare(
@@ -155,14 +211,37 @@ impl Family<Backend, GemmProblem> for Skinny {
         config: Config,
     ) -> Result<Box<dyn Kernel<Backend, GemmProblem>>> {
         let shape = Shape::of(request.problem).expect("a configuration was offered for it");
+        let b = shape.b(if shape.b_k_major { config.cols } else { config.terms }).expect("a box has at most 256 lines");
         let (blocks, shared_bytes) =
             (shape.blocks(config.cols, config.split) as u32, shape.shared_bytes(config) as u32);
         let grid = Grid { blocks, shared_bytes, cluster: config.split as u32, early_start: true };
-        Ok(Box::new(Prepared {
-            function: gpu.function(&shape.program(config))?,
-            product: shape.product,
-            transposed: shape.transposed,
-            grid,
-        }))
+        Ok(Box::new(Prepared { function: gpu.function(&shape.program(config))?, shape, a: shape.a(), b, grid }))
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct SkinnyParams {
+    a: TensorMap,
+    b: TensorMap,
+    product: ProductParams,
+    padding: [u64; 4],
+}
+
+struct Prepared {
+    function: Arc<Function>,
+    shape: Shape,
+    a: Option<Tensor>,
+    b: Tensor,
+    grid: Grid,
+}
+
+impl Kernel<Backend, GemmProblem> for Prepared {
+    unsafe fn launch(&self, gpu: &Backend, stream: Handle, args: &ProductArgs) -> Result<()> {
+        let args = &if self.shape.transposed { args.transposed() } else { *args };
+        let a = self.a.map_or(Ok(TensorMap::zeroed()), |a| a.at(gpu.driver(), args.a as u64))?;
+        let (b, product) = (self.b.at(gpu.driver(), args.b as u64)?, ProductParams::new(&self.shape.product, args));
+        // SAFETY: the stream is live, and the kernel was compiled for this product's layouts.
+        unsafe { gpu.launch(&self.function, stream, self.grid, &SkinnyParams { a, b, product, padding: [0; 4] }) }
     }
 }

@@ -1,20 +1,20 @@
 //! Batches of small products: the host side of `kernels/small.cuh`.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use polygemm_core::{
-    DType, Family, Kernel, Offer, Request, Result,
-    ops::{GemmProblem, Product},
+    DType, Family, Handle, Kernel, Offer, Request, Result,
+    ops::{GemmProblem, Layout, Product, ProductArgs},
     rank,
 };
 use polygemm_gpu::{
     Grid, Program, Source,
-    params::{EPILOGUE, Epilogue, PRODUCT},
+    params::{EPILOGUE, Epilogue, PRODUCT, ProductParams},
     source,
 };
 
-use super::{Prepared, Reading, sample};
-use crate::Backend;
+use super::sample;
+use crate::{Backend, Function};
 
 const SOURCES: &[Source] = &[PRODUCT, EPILOGUE, source!("warp.cuh"), source!("small.cuh")];
 const WARPS: u64 = 4;
@@ -34,11 +34,29 @@ pub(super) struct Config {
     terms: u64,
     /// Tiles that it holds at once.
     group: u64,
+    /// Copies that it has under way or in use at once.
+    stages: u64,
 }
 
 impl fmt::Display for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "terms={},group={}", self.terms, self.group)
+        write!(f, "terms={},group={},stages={}", self.terms, self.group, self.stages)
+    }
+}
+
+/// How a kernel reads an operand.
+#[derive(Clone, Copy)]
+struct Reading {
+    /// Whether a line runs along k.
+    k_major: bool,
+    /// The bytes of a line that one instruction can copy.
+    vector: u32,
+}
+
+impl Reading {
+    /// For an operand whose columns are its terms.
+    fn of(layout: &Layout, dtype: DType) -> Self {
+        Self { k_major: layout.col == 1 || layout.row != 1, vector: layout.line_align(dtype) }
     }
 }
 
@@ -71,25 +89,35 @@ impl<'a> Shape<'a> {
         [self.product.m.div_ceil(self.tile[0]), self.product.n.div_ceil(self.tile[1])]
     }
 
-    /// The setting that copies at most `line` bytes of k at a time, and about `in_flight` bytes in all.
-    fn config(&self, line: u64, in_flight: u64) -> Config {
+    /// The setting that copies at most `line` bytes of k at a time, with about `pieces` instructions a lane.
+    fn config(&self, line: u64, pieces: u64, stages: u64) -> Config {
         let ([rows, cols], fewest) = (self.tile, if self.tensor_cores { 32 / self.bytes() } else { 4 });
         let terms = self.product.k.next_power_of_two().min(line / self.bytes()).max(fewest);
-        let group = 1 << (in_flight / ((rows + cols) * terms * self.bytes())).max(1).ilog2();
+        let [a, b] = self.vectors(terms);
+        let group =
+            1 << (32 * pieces / (terms * self.bytes() * rows / a + terms * self.bytes() * cols / b)).max(1).ilog2();
         // A lane holds from 4 to 32 sums.
-        Config { terms, group: group.clamp((128 / (rows * cols)).max(1), 1024 / (rows * cols)) }
+        let group = group.clamp((128 / (rows * cols)).max(1), 1024 / (rows * cols));
+        Config { terms, group, stages: stages.min(self.product.k.div_ceil(terms)) }
     }
 
-    /// Shared memory of one warp: a bound on the operands with their padding, and on the parked sums.
-    fn warp_bytes(&self, Config { terms, group }: Config) -> u64 {
-        let staged = |(side, reading): (u64, Reading)| {
-            let (data, lines) =
-                (group * side * terms * self.bytes(), group * if reading.k_major { side } else { terms });
-            (data + lines * if self.tensor_cores { 16 } else { 4 }).next_multiple_of(16)
-        };
-        let parked =
-            group * self.tile[0] * (self.tile[1] + if self.tensor_cores { 8 } else { 0 }) * self.bytes().max(4);
-        parked.max(self.tile.into_iter().zip(self.readings).map(staged).sum())
+    /// The bytes of A and of B that one instruction copies.
+    fn vectors(&self, terms: u64) -> [u64; 2] {
+        [0, 1].map(|operand| {
+            let Reading { k_major, vector } = self.readings[operand];
+            u64::from(vector).min(if k_major { terms } else { self.tile[operand] } * self.bytes())
+        })
+    }
+
+    /// Shared memory of one warp, which holds first the operands and then the sums.
+    fn warp_bytes(&self, Config { terms, group, stages }: Config) -> u64 {
+        let [rows, cols] = self.tile;
+        let parked = rows * (cols + if self.tensor_cores { 8 } else { 0 }) * self.bytes().max(4);
+        group * parked.max(stages * (rows + cols) * terms * self.bytes())
+    }
+
+    fn blocks(&self, config: Config) -> u64 {
+        (self.product.count() * self.tiles()[0] * self.tiles()[1]).div_ceil(WARPS * config.group)
     }
 
     /// Elements of the output that one instruction can store.
@@ -102,9 +130,6 @@ impl<'a> Shape<'a> {
 
     fn program(&self, config: Config) -> Program {
         let ([a, b], product) = (self.readings, self.product);
-        let vector = |reading: Reading, side: u64| {
-            u64::from(reading.vector).min(if reading.k_major { config.terms } else { side } * self.bytes())
-        };
         let defines = [
             ("IN_TYPE", product.dtype as u64),
             ("TENSOR", self.tensor_cores.into()),
@@ -114,10 +139,11 @@ impl<'a> Shape<'a> {
             ("TILES_M", self.tiles()[0]),
             ("TILES_N", self.tiles()[1]),
             ("GROUP", config.group),
+            ("STAGES", config.stages),
             ("A_K_MAJOR", a.k_major.into()),
             ("B_K_MAJOR", b.k_major.into()),
-            ("A_VECTOR", vector(a, self.tile[0])),
-            ("B_VECTOR", vector(b, self.tile[1])),
+            ("A_VECTOR", self.vectors(config.terms)[0]),
+            ("B_VECTOR", self.vectors(config.terms)[1]),
             ("OUT_RUN", self.out_run()),
             ("PLAIN_BATCH", (product.batch[0] == 1 && !product.is_indirect()).into()),
             ("WARP_BYTES", self.warp_bytes(config)),
@@ -130,8 +156,8 @@ impl<'a> Shape<'a> {
     /// The settings worth trying, best guess first.
     fn configs(&self) -> Vec<Config> {
         let mut configs = Vec::new();
-        for (line, in_flight) in [(128, 2048), (128, 1024), (128, 4096), (64, 2048), (256, 2048)] {
-            let config = self.config(line, in_flight);
+        for (line, pieces, stages) in [(64, 2, 2), (128, 4, 2), (32, 2, 2)] {
+            let config = self.config(line, pieces, stages);
             if !configs.contains(&config) {
                 configs.push(config);
             }
@@ -160,13 +186,20 @@ impl Family<Backend, GemmProblem> for Small {
     }
 
     fn offers(&self, gpu: &Backend, problem: &GemmProblem) -> Vec<Offer<Config>> {
-        if problem.m.max(problem.n) > LARGEST || problem.k == 0 || problem.count() < SHORTEST_BATCH {
+        if problem.m.max(problem.n) > LARGEST
+            || !(1..1 << 30).contains(&problem.k)
+            || !(SHORTEST_BATCH..1 << 31).contains(&problem.count())
+        {
             return Vec::new();
         }
         // One warp walks all of k, which pays only if k is short or there are enough warps to fill the device.
         let (shape, units) = (Shape::of(problem), u64::from(gpu.caps().units));
         let fills = problem.k <= 128 || problem.count() * shape.tiles()[0] * shape.tiles()[1] >= 8 * units;
-        let best = if fills { rank::PREFERRED + 50 } else { rank::ALTERNATIVE };
+        // With several tiles to a product, each operand is read more than once. Tensor-core kernels with larger tiles
+        // are then faster, unless they lack the alignment that they need.
+        let aligned = shape.readings.iter().all(|reading| reading.vector == 16) && shape.out_run() == 4;
+        let outgrown = shape.tiles() == [2, 2] && shape.tensor_cores && aligned && !problem.is_indirect();
+        let best = if fills && !outgrown { rank::PREFERRED + 50 } else { rank::ALTERNATIVE };
         let ranks = [best].into_iter().chain(std::iter::repeat(rank::ALTERNATIVE));
         ranks.zip(shape.configs()).map(|(rank, config)| Offer { rank, config }).collect()
     }
@@ -178,9 +211,22 @@ impl Family<Backend, GemmProblem> for Small {
         config: Config,
     ) -> Result<Box<dyn Kernel<Backend, GemmProblem>>> {
         let (product, shape) = (request.problem.product, Shape::of(request.problem));
-        let blocks = (product.count() * shape.tiles()[0] * shape.tiles()[1]).div_ceil(WARPS * config.group);
-        let grid =
-            Grid { shared_bytes: (WARPS * shape.warp_bytes(config)) as u32, early_start: true, ..Grid::over(blocks) };
-        Ok(Box::new(Prepared { function: gpu.function(&shape.program(config))?, product, transposed: false, grid }))
+        let shared_bytes = (WARPS * shape.warp_bytes(config)) as u32;
+        let grid = Grid { blocks: shape.blocks(config) as u32, shared_bytes, cluster: 1, early_start: true };
+        Ok(Box::new(Prepared { function: gpu.function(&shape.program(config))?, product, grid }))
+    }
+}
+
+struct Prepared {
+    function: Arc<Function>,
+    product: Product,
+    grid: Grid,
+}
+
+impl Kernel<Backend, GemmProblem> for Prepared {
+    unsafe fn launch(&self, gpu: &Backend, stream: Handle, args: &ProductArgs) -> Result<()> {
+        let params = ProductParams::new(&self.product, args);
+        // SAFETY: the stream is live, and the kernel was compiled for this product's layouts.
+        unsafe { gpu.launch(&self.function, stream, self.grid, &params) }
     }
 }
