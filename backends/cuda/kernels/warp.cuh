@@ -13,6 +13,14 @@ template <> struct Bits<8> { typedef u64 Type; };
 DEVICE u32 lane_index() { return threadIdx.x % 32; }
 DEVICE u32 shared_offset(const void *pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
+// Two floats, rounded to a 16-bit type, in one word.
+template <int TYPE> DEVICE u32 round_pair(float low, float high) {
+  u32 pair;
+  if (TYPE == F16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 // Starts a copy of BYTES (4, 8 or 16) into shared memory. Only the first `valid` are read, and the rest become zero.
 template <int BYTES> DEVICE void copy_async(u32 to, u64 from, u32 valid) {
   if constexpr (BYTES == 16) {

@@ -3,7 +3,7 @@
 use polygemm_core::Registry;
 use polygemm_gpu::{Caps, Program, portable};
 
-use crate::{Backend, streaming};
+use crate::{Backend, sparse, streaming};
 
 pub(crate) fn register(caps: &Caps, registry: &mut Registry<Backend>) {
     streaming::register(caps, registry);
@@ -11,6 +11,7 @@ pub(crate) fn register(caps: &Caps, registry: &mut Registry<Backend>) {
     // Dense products.
 
     // Block-sparse products.
+    sparse::register(registry);
 
     // Embedding caches.
 }
@@ -23,6 +24,7 @@ pub fn programs(caps: &Caps) -> Vec<Program> {
     // Dense products.
 
     // Block-sparse products.
+    programs.extend(sparse::programs(caps));
 
     // Embedding caches.
 

@@ -10,6 +10,7 @@ pub mod hopper;
 mod libraries;
 mod nvrtc;
 mod runtime;
+mod sparse;
 mod streaming;
 
 pub use driver::{Cuda, Function};

@@ -1,0 +1,46 @@
+// The ring of stages of grouped.cuh. Their size follows the matrix's density, so it is no constant of the kernel.
+
+constexpr int MAX_STAGES = 12, HEADER_BYTES = 48;
+
+// A thread's place in the ring, after which come the barriers and then a header for each stage.
+struct Cursor {
+  u32 first, count, bytes;
+  u32 stage = 0, parity = 0;
+
+  DEVICE u32 start() const { return first + stage * bytes; }
+  DEVICE u32 end() const { return start() + bytes; }
+  DEVICE u32 full() const { return first + count * bytes + 8 * stage; }
+  DEVICE u32 empty() const { return full() + 8 * MAX_STAGES; }
+  DEVICE u32 split() const { return full() + 16 * MAX_STAGES; }
+  DEVICE u32 header() const { return first + count * bytes + 24 * MAX_STAGES + HEADER_BYTES * stage; }
+
+  DEVICE void advance() {
+    if (++stage == count) stage = 0, parity ^= 1;
+  }
+
+  // Each loading warp fills a stage, and each multiplying warp of the cluster empties it.
+  DEVICE void init() {
+    UNROLL for (int i = 0; i < MAX_STAGES; i++) {
+      barrier_init(full() + 8 * i, 4);
+      barrier_init(empty() + 8 * i, 4 * WARPGROUPS * CLUSTER);
+      if (THREE_TERMS) barrier_init(split() + 8 * i, 4);
+    }
+    fence_barrier_init();
+  }
+
+  DEVICE void wait_until_empty() const { barrier_wait(empty(), parity ^ 1); }
+  DEVICE void wait_until_full() const { barrier_wait(full(), parity); }
+
+  // Says how many bytes this warp's copies will bring, once its lanes have written their part of the header.
+  DEVICE void expect(u32 coming) const {
+    __syncwarp();
+    if (lane_index() == 0) barrier_expect(full(), coming);
+    __syncwarp();
+  }
+
+  DEVICE void release() {
+    if (CLUSTER > 1 && lane_index() < CLUSTER) barrier_arrive_in(empty(), lane_index());
+    if (CLUSTER == 1 && lane_index() == 0) barrier_arrive(empty());
+    advance();
+  }
+};
