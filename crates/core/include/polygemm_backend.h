@@ -390,28 +390,6 @@ typedef uint32_t PgOpId;
 #define PgOpId_BSR_ADDMM 3
 // A set-associative lookup: a [`LookupProblem`].
 #define PgOpId_CACHE_LOOKUP 4
-// An embedding cache's [`CacheStep::MapKeys`].
-#define PgOpId_CACHE_MAP_KEYS (uint32_t)PgCacheStep_MapKeys
-// An embedding cache's [`CacheStep::Prefetch`].
-#define PgOpId_CACHE_PREFETCH (uint32_t)PgCacheStep_Prefetch
-// An embedding cache's [`CacheStep::Find`].
-#define PgOpId_CACHE_FIND (uint32_t)PgCacheStep_Find
-// An embedding cache's [`CacheStep::Gather`].
-#define PgOpId_CACHE_GATHER (uint32_t)PgCacheStep_Gather
-// An embedding cache's [`CacheStep::Pool`].
-#define PgOpId_CACHE_POOL (uint32_t)PgCacheStep_Pool
-// An embedding cache's [`CacheStep::Update`].
-#define PgOpId_CACHE_UPDATE (uint32_t)PgCacheStep_Update
-// An embedding cache's [`CacheStep::Flush`].
-#define PgOpId_CACHE_FLUSH (uint32_t)PgCacheStep_Flush
-// An embedding cache's [`CacheStep::Pin`].
-#define PgOpId_CACHE_PIN (uint32_t)PgCacheStep_Pin
-// An embedding cache's [`CacheStep::Unpin`].
-#define PgOpId_CACHE_UNPIN (uint32_t)PgCacheStep_Unpin
-// An embedding cache's [`CacheStep::Import`].
-#define PgOpId_CACHE_IMPORT (uint32_t)PgCacheStep_Import
-// An embedding cache's [`CacheStep::Export`].
-#define PgOpId_CACHE_EXPORT (uint32_t)PgCacheStep_Export
 
 // Where a matrix operand's elements are. Strides count elements, and may be zero or negative.
 //
@@ -685,11 +663,5 @@ typedef struct PgCacheArgs {
   // Two i64 for each feature: the table row of its index 0, negative if it is not cached, and its number of rows.
   struct PgCacheOperand features;
 } PgCacheArgs;
-
-// Every type, in the order of their codes.
-#define PgDtype_ALL { PgDtype_F32, PgDtype_F64, PgDtype_F16, PgDtype_Bf16, PgDtype_I8, PgDtype_I32, PgDtype_I64, }
-
-// Every activation, in the order of their codes.
-#define PgActivation_ALL { PgActivation_None, PgActivation_Relu, PgActivation_Gelu, PgActivation_GeluTanh, PgActivation_Silu, }
 
 #endif  /* POLYGEMM_BACKEND_H */
