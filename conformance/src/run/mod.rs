@@ -31,6 +31,11 @@ use crate::{
 const REFERENCE_WORK: u64 = 1 << 19;
 /// The most worker processes for a device that is the host: each has its own threads.
 const MOST_HOST_WORKERS: usize = 8;
+/// The most processes that compile for a GPU, the device memory that each is allowed, and the least work that pays for
+/// opening the device again.
+const MOST_COMPILERS: u64 = 16;
+const COMPILER_BYTES: u64 = 2 << 30;
+const VARIANTS_OF_A_COMPILER: usize = 16;
 /// How many more cases a kernel gets that has declined all of its own.
 const RETRIES: usize = 16;
 /// How many failures are shrunk, and for how long in all.
@@ -69,7 +74,8 @@ pub fn run(options: &Options, worker: &dyn Fn() -> Command, observer: &mut dyn O
     let (mut pool, device) = Pool::start(worker, setup)?;
     observer.opened(&device);
     let jobs = options.jobs.or(thread::available_parallelism().ok()).map_or(1, NonZero::get);
-    (pool.processes, pool.width) = if device.host_memory { (jobs.min(MOST_HOST_WORKERS), 1) } else { (1, jobs) };
+    let (processes, width) = if device.host_memory { (jobs.min(MOST_HOST_WORKERS), 1) } else { (1, jobs) };
+    pool.resize(processes, width);
     pool.timeout = options.timeout(&device);
 
     let profiles: Vec<_> = cases.iter().map(|case| case.check.profile()).collect();
@@ -79,11 +85,8 @@ pub fn run(options: &Options, worker: &dyn Fn() -> Command, observer: &mut dyn O
     let candidates = run.survey();
     let Spread { kernels, variants } = run.spread(&candidates);
     if !run.device.host_memory {
-        run.phase(
-            "compiling",
-            Task::Compile,
-            variants.into_iter().map(|(case, kernel)| (case, vec![kernel])).collect(),
-        );
+        run.compile(variants, jobs);
+        run.pool.resize(processes, width);
     }
     run.test("testing", kernels.into_iter().enumerate().collect());
     if options.is_whole() {
@@ -144,7 +147,7 @@ impl Run<'_> {
     /// The candidates of each case that the device can bear.
     fn survey(&mut self) -> Vec<Option<Vec<String>>> {
         let limit = self.options.work_limit(&self.device);
-        let memory = self.device.facts.get("memory_bytes").and_then(|bytes| bytes.parse().ok()).unwrap_or(u64::MAX);
+        let memory = self.memory();
         let mut bearable = Vec::new();
         for (case, Profile { work, bytes, .. }) in self.profiles.iter().enumerate() {
             if *work > limit {
@@ -208,6 +211,23 @@ impl Run<'_> {
         spread
     }
 
+    /// Fills the kernel cache. The vendors' compilers hold locks, so the threads of one process would mostly wait.
+    fn compile(&mut self, variants: Vec<(usize, String)>, jobs: usize) {
+        // Each worker's context must fit, also on a small card.
+        let fitting = (self.memory() / COMPILER_BYTES).min(MOST_COMPILERS) as usize;
+        let processes = (variants.len() / VARIANTS_OF_A_COMPILER).min(jobs).min(fitting).max(1);
+        self.pool.resize(processes, jobs.div_ceil(processes));
+        self.phase(
+            "compiling",
+            Task::Compile,
+            variants.into_iter().map(|(case, kernel)| (case, vec![kernel])).collect(),
+        );
+    }
+
+    fn memory(&self) -> u64 {
+        self.device.facts.get("memory_bytes").and_then(|bytes| bytes.parse().ok()).unwrap_or(u64::MAX)
+    }
+
     /// Forces these kernels on these cases.
     fn test(&mut self, name: &str, mut tests: Vec<(usize, Vec<String>)>) {
         tests.retain(|(_, kernels)| !kernels.is_empty());
@@ -246,7 +266,7 @@ impl Run<'_> {
                 let job =
                     |text: &String| Job { case: text.clone(), task: Task::Run, kernels: vec![failure.kernel.clone()] };
                 let mut found = None;
-                for chunk in tries.chunks(self.pool.processes * self.pool.width) {
+                for chunk in tries.chunks(self.pool.capacity()) {
                     self.pool.run(chunk.iter().map(job).collect(), Some(deadline), &mut |index, news| {
                         if let News::Verdict { fault: Some(Fault::Wrong(message)), crashed: false, .. } = news
                             && found.as_ref().is_none_or(|(first, _, _)| index < *first)

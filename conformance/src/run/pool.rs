@@ -94,11 +94,10 @@ pub(super) struct Pool<'a> {
     events: (Sender<Event>, Receiver<Event>),
     queue: VecDeque<Ticket>,
     strikes: BTreeMap<String, usize>,
-    /// Deaths of workers that no kernel has repeated alone.
+    /// Deaths of workers that no kernel has repeated alone, and failures to close the device.
     unexplained: Vec<Option<String>>,
-    /// How many workers there are, and how many jobs each runs at once.
-    pub(super) processes: usize,
-    pub(super) width: usize,
+    processes: usize,
+    width: usize,
     /// How long a job may stay silent.
     pub(super) timeout: Duration,
 }
@@ -253,7 +252,11 @@ impl<'a> Pool<'a> {
         let mut worker = self.workers.swap_remove(worker);
         let status = worker.stop();
         let reason = reason.unwrap_or_else(|| format!("it crashed ({status})"));
-        if !worker.ready {
+        if !worker.ready && self.workers.iter().any(|other| other.ready) {
+            // A GPU can be set to admit only one process.
+            self.processes = self.workers.len();
+            return Ok(());
+        } else if !worker.ready {
             return Err(Error::Unavailable(format!("the device no longer opens: {reason}")));
         }
         let (alone, death, mut suspects) = (worker.running.len() == 1, self.unexplained.len(), Vec::new());
@@ -283,30 +286,47 @@ impl<'a> Pool<'a> {
         Ok(())
     }
 
-    /// Lets the workers close the device and exit. Returns what went wrong outside any one case.
-    pub(super) fn finish(mut self) -> Vec<String> {
-        let mut problems: Vec<_> = self.unexplained.drain(..).flatten().collect();
-        self.workers.iter_mut().for_each(|worker| drop(worker.process.stdin.take()));
-        while !self.workers.is_empty() {
+    /// Sets how many workers there are, and how many jobs each runs at once. The others close the device and exit.
+    pub(super) fn resize(&mut self, processes: usize, width: usize) {
+        (self.processes, self.width) = (processes, width);
+        let mut leaving = self.workers.split_off(processes.min(self.workers.len()));
+        leaving.iter_mut().for_each(|worker| drop(worker.process.stdin.take()));
+        let mut for_others = Vec::new();
+        while !leaving.is_empty() {
             let Ok((serial, message)) = self.events.1.recv_timeout(self.timeout.max(STARTUP)) else {
-                problems.push("a worker hung while it closed the device".into());
+                self.unexplained.push(Some("a worker hung while it closed the device".into()));
                 break;
             };
-            let Some(worker) = self.workers.iter().position(|worker| worker.serial == serial) else { continue };
+            let Some(worker) = leaving.iter().position(|worker| worker.serial == serial) else {
+                for_others.push((serial, message));
+                continue;
+            };
             let problem = match message {
-                Some(Message::Fatal(reason)) => Some(reason),
+                Some(Message::Fatal(reason)) => Some(reason).filter(|_| leaving[worker].ready),
                 Some(_) => continue,
-                None => self.workers[worker]
+                None => leaving[worker]
                     .process
                     .wait()
                     .ok()
                     .filter(|status| !status.success())
                     .map(|status| status.to_string()),
             };
-            self.workers.swap_remove(worker);
-            problems.extend(problem.map(|problem| format!("a worker failed while it closed the device: {problem}")));
+            leaving.swap_remove(worker);
+            self.unexplained
+                .push(problem.map(|problem| format!("a worker failed while it closed the device: {problem}")));
         }
-        problems
+        for_others.into_iter().for_each(|event| _ = self.events.0.send(event));
+    }
+
+    /// How many jobs run at once.
+    pub(super) fn capacity(&self) -> usize {
+        self.processes * self.width
+    }
+
+    /// Lets all workers exit. Returns what went wrong outside any one case.
+    pub(super) fn finish(mut self) -> Vec<String> {
+        self.resize(0, 0);
+        self.unexplained.into_iter().flatten().collect()
     }
 }
 

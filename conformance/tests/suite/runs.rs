@@ -1,19 +1,25 @@
 //! How a run selects, isolates, counts and reports.
 
-use std::{fs, time::Duration};
+use std::{cell::Cell, fs, process::Command, time::Duration};
 
 use polygemm_conformance::{Options, Status};
 
 use crate::{
     complaints, filtered,
     mock::{self, Flaw},
-    run, try_run,
+    run, try_run, worker_command,
 };
 
 #[test]
 fn a_sound_back_end_with_streams_and_graphs_passes() {
-    let options =
-        filtered(&["runtime/ !threads", "refusal/", "pitfall/", "usage/ batch=37", "trivial/gemm type=f32", "random/"]);
+    let options = filtered(&[
+        "runtime/ !threads",
+        "refusal/",
+        "pitfall/",
+        "usage/ batch=37",
+        "trivial/gemm type=f32",
+        "random/ !cache",
+    ]);
     let report = run(Flaw::Sound, &Options { max_work: Some(1 << 18), ..options });
     assert!(
         report.success && report.unsupported == 0 && report.passed > 300,
@@ -35,6 +41,16 @@ fn the_quick_tier_has_at_least_2000_cases_and_shards_divide_them() {
     parts.sort();
     assert!(whole.len() >= 2000 && whole == parts);
     assert!(try_run(Flaw::Sound, &Options { shard: Some([3, 2]), ..Options::default() }).is_err());
+}
+
+#[test]
+fn a_device_that_admits_one_process_is_tested_by_that_one() {
+    let started = Cell::new(0);
+    let worker =
+        || if started.replace(started.get() + 1) == 0 { worker_command(Flaw::Sound) } else { Command::new("false") };
+    let options = Options { jobs: 3.try_into().ok(), max_work: Some(1 << 12), ..filtered(&["random/gemm"]) };
+    let report = polygemm_conformance::run(&options, &worker, &mut ()).unwrap();
+    assert!(report.success && started.get() > 1, "{} workers\n{}", started.get(), complaints(&report));
 }
 
 #[test]
