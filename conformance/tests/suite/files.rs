@@ -26,6 +26,7 @@ fn integers(name: &'static str, shape: &[usize], values: &[i32]) -> Tensor {
 const GEMM: &str = r#"{"op": "gemm", "alpha": 1, "beta": 2, "transpose_a": false, "transpose_b": true}"#;
 const BSR: &str = r#"{"op": "bsr_addmm", "alpha": 1, "beta": 0}"#;
 const LOOKUP: &str = r#"{"op": "cache_lookup", "invalid_index": 2}"#;
+const TRACE: &str = r#"{"op": "cache_trace", "policy": "lru", "sets": 2, "ways": 4}"#;
 
 fn good(entry: &str) -> Vec<Tensor> {
     match entry {
@@ -42,6 +43,7 @@ fn good(entry: &str) -> Vec<Tensor> {
             integers("tags", &[4, 1], &[1, 5, 3, 2]),
             ("expected", Dtype::I32, vec![3], vec![1, -1, -1]),
         ],
+        TRACE => vec![integers("keys", &[2, 2], &[1, 2, 1, 3]), integers("hits", &[2], &[0, 1])],
         _ => vec![
             floats("a", &[2, 2], &[1, 2, 3, 4]),
             floats("b", &[2, 2], &[5, 7, 6, 8]),
@@ -157,6 +159,41 @@ fn sizes_that_a_file_only_claims_are_refused_before_any_memory_is_taken() {
         let error = refusal(&[&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[0; 16]].concat());
         assert!(error.contains("case \"big\": tensor `a`") && error.contains(reason), "{error}");
     }
+}
+
+/// A good file, in which the axes of one length have another, and a few digits, signs or bytes may be changed.
+fn changed(rng: &mut fastrand::Rng) -> Vec<u8> {
+    let entry = rng.choice([GEMM, BSR, LOOKUP, TRACE]).unwrap();
+    let (mut tensors, [old, new]) = (good(entry), [rng.usize(..5), rng.usize(..5)]);
+    for (_, _, shape, values) in &mut tensors {
+        shape.iter_mut().filter(|len| **len == old).for_each(|len| *len = new);
+        values.resize(shape.iter().product(), rng.i32(-1..3));
+    }
+    let mut bytes = file("first", entry, &tensors);
+    let digits: Vec<_> = (0..bytes.len()).filter(|&at| bytes[at].is_ascii_digit()).collect();
+    for _ in 0..rng.usize(..3) {
+        let anywhere = (rng.usize(..bytes.len()), rng.u8(..));
+        let (at, byte) =
+            if rng.bool() { anywhere } else { (*rng.choice(&digits).unwrap(), *rng.choice(b"0129-").unwrap()) };
+        bytes[at] = byte;
+    }
+    bytes
+}
+
+#[test]
+fn a_changed_file_is_refused_or_runs_without_a_crash() {
+    let (mut rng, mut ran) = (fastrand::Rng::with_seed(1), 0);
+    for round in 0..500 {
+        match replay(Flaw::Sound, &[&changed(&mut rng)]) {
+            Err(error) => assert!(error.to_string().contains("0.safetensors: "), "{round}: {error}"),
+            Ok(report) => {
+                let crashed = report.cases.iter().flat_map(|case| &case.failures).any(|failure| failure.crashed);
+                assert!(!crashed, "{round}: {}", complaints(&report));
+                ran += 1;
+            }
+        }
+    }
+    assert!((50..450).contains(&ran), "{ran}");
 }
 
 #[test]

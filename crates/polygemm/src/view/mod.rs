@@ -1,6 +1,8 @@
 //! Strided views of matrices.
 
 pub(crate) mod overlap;
+#[cfg(test)]
+mod properties;
 pub(crate) mod raw;
 mod storage;
 

@@ -10,6 +10,7 @@ use std::{
 use polygemm::tune::{self, Mode, Stats};
 
 use crate::{
+    damage::damaged,
     mock::{Mock, Quirk::Sound},
     product, run_ab, with_tuning,
 };
@@ -118,6 +119,27 @@ fn damage_costs_only_its_own_lines_and_is_never_destroyed() {
     }
     let (kernel, stats) = fixture.run(&mock(), Mode::Use);
     assert_eq!((kernel.as_str(), stats.warning), ("mock:fast", None));
+}
+
+#[test]
+fn any_damage_gives_the_right_result_and_spares_the_whole_lines() {
+    let (fixture, mut rng) = (Fixture::new(), fastrand::Rng::with_seed(1));
+    let [other, own] = fixture.text.lines().skip(2).collect::<Vec<_>>()[..] else { panic!("{}", fixture.text) };
+    let holds = |bytes: &[u8], line: &str| bytes.split(|&byte| byte == b'\n').any(|held| held == line.as_bytes());
+    let mut spared = 0;
+    for round in 0..1000 {
+        let bytes = damaged(&mut rng, fixture.text.as_bytes());
+        fs::write(&fixture.path, &bytes).unwrap();
+        let (kernel, stats) = fixture.run(&mock(), if round % 10 == 0 { Mode::On } else { Mode::Use });
+        let is_newer = stats.warning.is_some_and(|warning| warning.contains("it has format"));
+        let text = String::from_utf8_lossy(&bytes);
+        if holds(&bytes, own) && !is_newer {
+            assert_eq!(kernel, "mock:fast", "{text}");
+            spared += 1;
+        }
+        assert_eq!(holds(&fs::read(&fixture.path).unwrap(), other), holds(&bytes, other), "{text}");
+    }
+    assert!((100..900).contains(&spared), "{spared}");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! The tuner, on a scripted GPU and on the CPU; and workload files.
 
+mod damage;
 mod files;
 mod mock;
 mod round_trip;

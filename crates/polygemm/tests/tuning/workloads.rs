@@ -2,6 +2,8 @@
 
 use polygemm::workload::{self, MAX_FILE_BYTES, MAX_ROWS, Problem};
 
+use crate::damage::damaged;
+
 const CLEAN: &str =
     "suite,m,k,n,block,sparsity,dense_layout,dtype\nvit,3072,768,50432,32,0.8,t,bf16\nvit,64,64,1,16,0.5,n,f32\n";
 
@@ -77,4 +79,53 @@ fn the_limits_hold() {
     let rows = |count| format!("m,n,k,layout,in\n{}", "1,1,1,nn,f32\n".repeat(count));
     assert_eq!(workload::parse(rows(MAX_ROWS).as_bytes()).unwrap().len(), MAX_ROWS);
     assert!(refusal(&rows(MAX_ROWS + 1)).contains("limit of 100000 rows"));
+}
+
+/// Checks that a file is refused briefly, or gives rows that read the same once they are written. Says which.
+fn is_accepted(bytes: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(bytes);
+    let rows = workload::parse(bytes).inspect_err(|error| {
+        let error = error.to_string();
+        assert!(error.len() < 500 && (error.contains("line ") || error.contains("no header")), "{text}: {error}");
+    });
+    for row in rows.iter().flatten() {
+        let again = workload::parse(&table(row.problem.columns()));
+        assert_eq!(again.map(|rows| rows[0].problem.to_string()), Ok(row.problem.to_string()), "{text}");
+    }
+    rows.is_ok()
+}
+
+fn table<'a>(cells: impl IntoIterator<Item = (&'a str, String)>) -> Vec<u8> {
+    let (names, values): (Vec<_>, Vec<_>) = cells.into_iter().unzip();
+    format!("{}\n{}", names.join(","), values.join(",")).into()
+}
+
+#[test]
+fn a_damaged_file_is_refused_or_gives_sound_rows() {
+    log::set_max_level(log::LevelFilter::Warn);
+    let mut rng = fastrand::Rng::with_seed(1);
+    let accepted = (0..3000).filter(|_| is_accepted(&damaged(&mut rng, CLEAN.as_bytes()))).count();
+    assert!((100..2900).contains(&accepted), "{accepted}");
+}
+
+#[test]
+fn extreme_cells_are_refused_or_give_sound_rows() {
+    const ROWS: [&str; 3] = [
+        "outer_batch=2 batch=3 m=4 n=5 k=6 layout=nt in=f16 out=f32 input=matrix left_alpha=f32 left_strides=2 \
+         a_strides=9 b_align=4 out_strides=2 input_strides=-1 activation=relu",
+        "batch=2 m=64 n=5 k=32 block=16 sparsity=0.5 longest_row=2 dense_layout=t dtype=i8 b_strides=3 a_align=2",
+        "sets=9 ways=4 queries=7 fill=0.5 hit_rate=1 invalid_rate=0 key_strides=2 tag_strides=-1 tag_align=8",
+    ];
+    const CELLS: &str = ",0,1,-1,2,0.999999,128,2147483647,2147483648,4294967296,1099511627776,-1099511627776,\
+                         9223372036854775807,1e400,nan,1x1,0 0,1 2 3 4 5";
+    let (mut rng, extremes) = (fastrand::Rng::with_seed(2), CELLS.split(',').collect::<Vec<_>>());
+    let file =
+        |row: &str| {
+            let cells = row.split_whitespace().map(|cell| cell.split_once('=').unwrap());
+            table(cells.map(|(name, usual)| {
+                (name, if rng.u8(..7) == 0 { *rng.choice(&extremes).unwrap() } else { usual }.into())
+            }))
+        };
+    let accepted = ROWS.into_iter().cycle().take(4000).map(file).filter(|file| is_accepted(file)).count();
+    assert!((100..3900).contains(&accepted), "{accepted}");
 }
