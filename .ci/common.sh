@@ -3,6 +3,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 export TOOLS=${POLYGEMM_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/polygemm-tools}
 mkdir -p "$TOOLS"
+polygemm=${CARGO_TARGET_DIR:-target}/debug/polygemm
 # The recorded cases are too large for the repository. Steps use them where they exist.
 export CASES=$PWD/../shared/cases/peers.safetensors
 
@@ -61,15 +62,19 @@ testing_run() {
     "$root"/lib/x86_64-linux-gnu/ld-linux-x86-64.so.2 --library-path "$root/lib/x86_64-linux-gnu" "$root/bin/$2" "${@:3}"
 }
 
+# Builds all programs as `cargo test --workspace` does, so that no crate is compiled again for other features.
+build() {
+    cargo build --quiet --workspace --all-targets
+}
+
 # run_steps FOLDER [NAME]...: the folder's scripts in order, or only those whose file name holds a NAME.
 run_steps() {
-    local folder=$1 step started
+    local folder=$1 step TIMEFORMAT
     shift
     for step in "$folder"/*.sh; do
         [ $# -eq 0 ] || grep --quiet --fixed-strings "$(printf '%s\n' "$@")" <<<"${step##*/}" || continue
         echo "== $step"
-        started=$SECONDS
-        (source "$step")
-        echo "== $step took $((SECONDS - started)) s"
+        TIMEFORMAT="== $step took %0R s, and of the processors %0U s in programs and %0S s in the system"
+        time (source "$step")
     done
 }

@@ -1,7 +1,6 @@
 # What the ROCm steps share.
 conda_env hip hip-runtime-amd=6.3.3 rocm-device-libs=6.4.3 llvm-tools=19.1.7
-cargo build --quiet --workspace
-polygemm=${CARGO_TARGET_DIR:-target}/debug/polygemm
+build
 
 # code_objects TARGETS...: compiles with the real hiprtc. It does one thing at a time, so each list gets a process.
 code_objects() {

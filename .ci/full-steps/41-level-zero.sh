@@ -1,8 +1,8 @@
 # Level Zero under emulation: every tile in every layout, and the whole suite for both sizes of sub-group.
 conformance/emulate level-zero cargo test --workspace --test level_zero -- --ignored slow
-cargo build --quiet --workspace
+build
 for device in 0 1; do
     export POLYGEMM_BACKEND=level-zero:$device
-    conformance/emulate level-zero target/debug/polygemm conform
-    [ ! -f "$CASES" ] || conformance/emulate level-zero target/debug/polygemm conform --cases "$CASES"
+    conformance/emulate level-zero "$polygemm" conform
+    [ ! -f "$CASES" ] || conformance/emulate level-zero "$polygemm" conform --cases "$CASES"
 done

@@ -1,8 +1,8 @@
 # The suite on the CPU, the loading tests with their mocks in C, and a host that has only plug-in files.
-cargo build --quiet --workspace
+build
 export POLYGEMM_BACKEND=cpu
-target/debug/polygemm conform
-[ ! -e "$CASES" ] || target/debug/polygemm conform --cases "$CASES"
+"$polygemm" conform
+[ ! -e "$CASES" ] || "$polygemm" conform --cases "$CASES"
 cargo test --workspace --test process -- --ignored
 
 plugins=$(mktemp -d)
@@ -10,8 +10,8 @@ trap 'rm -rf "$plugins"' EXIT
 cp target/debug/libpolygemm_*_plugin.so "$plugins"
 POLYGEMM_PLUGIN_PATH=$plugins cargo test --workspace --test process life::
 cargo build --quiet --package polygemm-cli --no-default-features
-if target/debug/polygemm devices; then
+if "$polygemm" devices; then
     echo "a host without back ends found a device" >&2
     exit 1
 fi
-POLYGEMM_PLUGIN_PATH=$plugins target/debug/polygemm conform --small
+POLYGEMM_PLUGIN_PATH=$plugins "$polygemm" conform --small
