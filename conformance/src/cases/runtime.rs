@@ -296,10 +296,10 @@ fn graphs_and_workspace(session: &Session<'_>) -> Verdict {
 fn refused_capture(session: &Session<'_>) -> Verdict {
     let (stream, device) = with_graphs(session)?;
     let mut product = Uniform::new(stream, [8; 3], 1.0)?;
-    let works: [&dyn Fn(&Stream) -> Result<()>; 3] =
-        [&|stream| stream.zeros::<u8>(8).map(drop), &Stream::synchronize, &|stream| {
-            stream.download(&product.a).map(drop)
-        }];
+    type Work<'a> = &'a dyn Fn(&Stream) -> Result<()>;
+    let works: [Work<'_>; 3] = [&|stream| stream.zeros::<u8>(8).map(drop), &Stream::synchronize, &|stream| {
+        stream.download(&product.a).map(drop)
+    }];
     for work in works {
         let refusal = device.capture(work).err();
         require!(
