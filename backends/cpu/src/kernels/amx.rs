@@ -2,7 +2,7 @@
 //!
 //! Registers 0 to 3 hold the sums, 4 and 5 hold A, and 6 and 7 hold B. Stable Rust has no intrinsics for them.
 
-use std::{arch::asm, mem::MaybeUninit};
+use std::{arch::asm, mem::MaybeUninit, ptr};
 
 use polygemm_core::{DType, Element};
 
@@ -54,15 +54,14 @@ impl Drop for Registers {
 
 /// Loads 16 rows of A into a register, through a copy that is padded with zeros if they are short or too few.
 #[inline(always)]
-unsafe fn load_a<const REGISTER: usize>(mut from: *const u8, mut stride: isize, rows: usize, words: usize) {
+unsafe fn load_a<const REGISTER: usize>(mut from: *const u8, mut stride: isize, rows: usize, bytes: usize) {
     let mut copy = MaybeUninit::<[<Avx512 as Isa>::V; SIDE]>::uninit();
-    // SAFETY: the caller vouches for the rows and words, and the copy is written whole before it is read.
+    // SAFETY: the caller vouches for the rows and bytes, and the copy is written whole before it is read.
     unsafe {
-        if rows < SIDE || words < SIDE {
+        if rows < SIDE || bytes < LINE {
             for row in 0..SIDE {
-                let bytes = 4 * words.min(SIDE);
                 let line = if row < rows {
-                    Avx512::load_words(from.offset(row as isize * stride), bytes)
+                    Avx512::load_bytes(from.offset(row as isize * stride), bytes.min(LINE))
                 } else {
                     Avx512::zero()
                 };
@@ -95,10 +94,15 @@ unsafe fn multiply<M: Mac, const SUMS: usize, const A: usize, const B: usize>() 
     }
 }
 
-#[inline(always)]
-unsafe fn unload<const REGISTER: usize>(to: *mut u8, stride: usize) {
-    // SAFETY: the caller passes 16 rows.
-    unsafe { asm!("tilestored [{} + {}], tmm{}", in(reg) to, in(reg) stride, const REGISTER, options(nostack)) }
+/// Runs an instruction on each register of sums and its place in a matrix of `DOWN` x `ACROSS` whole tiles.
+macro_rules! each_tile {
+    ($instruction:literal, $at:expr, $stride:expr) => { each_tile!($instruction, $at, $stride, 0 1 2 3) };
+    ($instruction:literal, $at:expr, $stride:expr, $($register:literal)*) => {$(
+        if $register / 2 < DOWN && $register % 2 < ACROSS {
+            let at = $at.offset(($register / 2 * SIDE) as isize * $stride).add($register % 2 * LINE);
+            asm!($instruction, sums = const $register, at = in(reg) at, stride = in(reg) $stride, options(nostack));
+        }
+    )*};
 }
 
 /// A [`TileKernel`](super::TileKernel) for rows that need exactly `DOWN` registers, and columns that need `ACROSS`.
@@ -106,17 +110,27 @@ unsafe fn unload<const REGISTER: usize>(to: *mut u8, stride: usize) {
 /// It sums words as `M` does, but with B unbiased. A's words are contiguous, and the thread holds [`Registers`].
 #[inline(always)]
 pub(super) unsafe fn tile<M: Mac, const DOWN: usize, const ACROSS: usize>(sweep: &Sweep<'_>, run: &Run<'_>) {
-    let (Sweep { down, b_step, depth, .. }, mut at) = (*sweep, run.first);
-    let (last_bytes, stride) = (run.cols * 4 - (ACROSS - 1) * LINE, ACROSS * LINE);
+    let (Sweep { down, b_step, depth, lacking, .. }, mut at) = (*sweep, run.first);
+    let (last_bytes, stride) = (run.cols * 4 - (ACROSS - 1) * LINE, (ACROSS * LINE) as isize);
+    // Whole tiles move between the registers and their matrices with no copy.
+    let is_whole = run.rows == DOWN * SIDE && last_bytes == LINE;
+    let is_converted = sweep.store.alpha != 1.0 || sweep.store.narrow;
     for _ in 0..run.count {
-        prefetch_sums(sweep, run, at, stride);
+        let starts_from_carry = is_whole && !at.carry.is_null();
+        let soon = if starts_from_carry { at.advanced(run.step, 1) } else { at };
+        prefetch_sums(sweep, run, soon, ACROSS * LINE);
         // SAFETY: the caller keeps the contract of `TileKernel`, and each row of `sums` is written before it is read.
         unsafe {
-            asm!("tilezero tmm0", "tilezero tmm1", "tilezero tmm2", "tilezero tmm3", options(nostack, nomem));
+            if starts_from_carry {
+                each_tile!("tileloadd tmm{sums}, [{at} + {stride}]", at.carry, down.carry);
+            } else {
+                asm!("tilezero tmm0", "tilezero tmm1", "tilezero tmm2", "tilezero tmm3", options(nostack, nomem));
+            }
             for (a, b) in sweep.starts(at) {
                 for word in (0..depth).step_by(SIDE) {
                     let (a, b) = (a.add(4 * word), b.offset(word as isize * b_step));
-                    load_a::<4>(a, down.a, run.rows, depth - word);
+                    let bytes = 4 * (depth - word) - lacking;
+                    load_a::<4>(a, down.a, run.rows, bytes);
                     load_b::<6>(b, b_step);
                     multiply::<M, 0, 4, 6>();
                     if ACROSS == 2 {
@@ -124,7 +138,7 @@ pub(super) unsafe fn tile<M: Mac, const DOWN: usize, const ACROSS: usize>(sweep:
                         multiply::<M, 1, 4, 7>();
                     }
                     if DOWN == 2 {
-                        load_a::<5>(a.offset(SIDE as isize * down.a), down.a, run.rows - SIDE, depth - word);
+                        load_a::<5>(a.offset(SIDE as isize * down.a), down.a, run.rows - SIDE, bytes);
                         multiply::<M, 2, 5, 6>();
                         if ACROSS == 2 {
                             multiply::<M, 3, 5, 7>();
@@ -132,21 +146,19 @@ pub(super) unsafe fn tile<M: Mac, const DOWN: usize, const ACROSS: usize>(sweep:
                     }
                 }
             }
-            let mut sums = MaybeUninit::<[[[Vector<M>; ACROSS]; SIDE]; DOWN]>::uninit();
-            let sums = sums.as_mut_ptr().cast::<u8>();
-            unload::<0>(sums, stride);
-            if ACROSS == 2 {
-                unload::<1>(sums.add(LINE), stride);
-            }
-            if DOWN == 2 {
-                unload::<2>(sums.add(SIDE * stride), stride);
-                if ACROSS == 2 {
-                    unload::<3>(sums.add(SIDE * stride + LINE), stride);
+            if is_whole && !is_converted {
+                each_tile!("tilestored [{at} + {stride}], tmm{sums}", at.out, down.out);
+            } else {
+                let mut sums = MaybeUninit::<[[[Vector<M>; ACROSS]; SIDE]; DOWN]>::uninit();
+                let sums = sums.as_mut_ptr().cast::<[Vector<M>; ACROSS]>();
+                each_tile!("tilestored [{at} + {stride}], tmm{sums}", sums.cast::<u8>(), stride);
+                for row in (0..run.rows).step_by(8) {
+                    let (eight, mut to) = (sums.add(row).cast::<[_; 8]>().read(), at.advanced(&down, row));
+                    if starts_from_carry {
+                        to.carry = ptr::null_mut();
+                    }
+                    store::<M, 8, ACROSS>(eight, sweep, to, run.rows - row, last_bytes);
                 }
-            }
-            for row in (0..run.rows).step_by(8) {
-                let eight = sums.add(row * stride).cast::<[[Vector<M>; ACROSS]; 8]>().read();
-                store::<M, 8, ACROSS>(eight, sweep, at.advanced(&down, row), run.rows - row, last_bytes);
             }
         }
         at = at.advanced(run.step, 1);

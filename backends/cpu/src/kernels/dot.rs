@@ -5,18 +5,18 @@ use polygemm_core::Element;
 use super::{
     mac::{BIAS, Mac, Vector},
     pack::load_terms,
-    tile::{Run, Sweep, clamped, unroll},
+    tile::{Run, Sweep, clamped, store, unroll},
 };
 use crate::simd::{Isa, prefetch};
 
-/// A [`TileKernel`](super::TileKernel) for up to `ROWS` x `COLS` plain sums, with no carry.
+/// A [`TileKernel`](super::TileKernel) for up to `ROWS` x `COLS` sums. `COLS` is at most 4, and fits in a vector.
 ///
 /// A's rows and B's columns are contiguous elements of `S`.
 #[inline(always)]
 pub(super) unsafe fn dot<M: Mac, S: Element, const ROWS: usize, const COLS: usize>(sweep: &Sweep<'_>, run: &Run<'_>) {
     let lines = (clamped::<ROWS>(run.rows, sweep.down.a), clamped::<COLS>(run.cols, sweep.b_step));
     let terms = M::Isa::BYTES / size_of::<M::Sum>() * M::TERMS;
-    let (whole, rest) = (sweep.depth / terms, sweep.depth % terms);
+    let (whole, rest, bytes) = (sweep.depth / terms, sweep.depth % terms, terms * size_of::<S>());
     let mut at = run.first;
     for _ in 0..run.count {
         // SAFETY: the caller keeps the contract of `TileKernel`.
@@ -25,19 +25,14 @@ pub(super) unsafe fn dot<M: Mac, S: Element, const ROWS: usize, const COLS: usiz
             for (mut a, mut b) in sweep.starts(at) {
                 for _ in 0..whole {
                     sums.add::<S>(a, b, sweep.a_ahead, &lines, terms);
-                    (a, b) = (a.add(terms * size_of::<S>()), b.add(terms * size_of::<S>()));
+                    (a, b) = (a.add(bytes), b.add(bytes));
                 }
                 if rest > 0 {
                     sums.add::<S>(a, b, sweep.a_ahead, &lines, rest);
                 }
             }
-            let Sums(mut sums, excess) = sums;
-            unroll!(i < ROWS => unroll!(j < COLS => if i < run.rows && j < run.cols {
-                if M::BIASED {
-                    sums[i][j] = M::Isa::mul_add::<i32>(sums[i][j], excess[i], M::Isa::splat(-1));
-                }
-                at.out.offset(i as isize * sweep.down.out).cast::<M::Sum>().add(j).write(M::Isa::total(sums[i][j]));
-            }));
+            let totals = sums.totals();
+            store::<M, ROWS, 1>(totals, sweep, at, run.rows, run.cols * size_of::<M::Sum>());
         }
         at = at.advanced(run.step, 1);
     }
@@ -47,6 +42,32 @@ pub(super) unsafe fn dot<M: Mac, S: Element, const ROWS: usize, const COLS: usiz
 struct Sums<M: Mac, const ROWS: usize, const COLS: usize>([[Vector<M>; COLS]; ROWS], [Vector<M>; ROWS]);
 
 impl<M: Mac, const ROWS: usize, const COLS: usize> Sums<M, ROWS, COLS> {
+    /// Each row's sums, in the leading lanes of a vector.
+    #[inline(always)]
+    unsafe fn totals(self) -> [[Vector<M>; 1]; ROWS] {
+        let Self(mut sums, excess) = self;
+        // SAFETY: the caller vouches for the instructions, and no lane is read that a vector lacks.
+        unsafe {
+            if M::BIASED {
+                unroll!(i < ROWS => unroll!(j < COLS => {
+                    sums[i][j] = M::Isa::mul_add::<i32>(sums[i][j], excess[i], M::Isa::splat(-1));
+                }));
+            }
+            let (mut totals, mut four) = ([[M::Isa::zero()]; ROWS], [M::Isa::zero(); 4]);
+            if COLS == 1 && ROWS == 4 && M::Isa::BYTES >= 4 * size_of::<M::Sum>() {
+                four.copy_from_slice(sums.as_flattened());
+                let column = M::Isa::totals::<M::Sum>(four);
+                unroll!(i < ROWS => totals[i] = [M::Isa::splat((&raw const column).cast::<M::Sum>().add(i).read())]);
+            } else {
+                unroll!(i < ROWS => {
+                    four[..COLS].copy_from_slice(&sums[i]);
+                    totals[i] = [M::Isa::totals::<M::Sum>(four)];
+                });
+            }
+            totals
+        }
+    }
+
     #[inline(always)]
     unsafe fn add<S: Element>(
         &mut self,

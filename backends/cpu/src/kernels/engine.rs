@@ -5,7 +5,7 @@ use polygemm_core::{DType, Element, bf16, f16};
 #[cfg(target_arch = "x86_64")]
 use super::{
     amx,
-    mac::{Bf16Pairs, Quads},
+    mac::{Bf16Pairs, Quads, Widening},
 };
 use super::{
     finish::{Epilogue, Finisher},
@@ -41,6 +41,8 @@ pub(crate) struct Engine {
     pub(crate) narrow: Option<DType>,
 
     pub(crate) tiles: Sizes,
+    /// The kernels for a few rows, which widen a 16-bit B where it is. There may be none.
+    pub(crate) widening: Sizes,
     /// The kernels for a few columns, each of which counts as a vector. There may be none.
     pub(crate) dots: Sizes,
     pub(crate) pack_along: Packer,
@@ -130,6 +132,8 @@ unsafe fn amx_tile<M: Mac, const DOWN: usize, const ACROSS: usize>(sweep: &Sweep
 macro_rules! tiles {
     (16, $($kernel:tt)*) => { tiles!([1: 4 8] [2: 1 2 4 6]; $($kernel)*) };
     (32, $($kernel:tt)*) => { tiles!([1: 4 8] [2: 4 8] [3: 4 8] [4: 1 2 4 6]; $($kernel)*) };
+    (few 16, $($kernel:tt)*) => { tiles!([1: 4] [2: 1 4]; $($kernel)*) };
+    (few 32, $($kernel:tt)*) => { tiles!([1: 8] [2: 8] [3: 4] [4: 1 4]; $($kernel)*) };
     ($([$vectors:literal: $($rows:literal)*])*; $module:ident, $mac:ty) => {
         &[$(&[$(($rows, $module::tile::<$mac, $rows, $vectors>)),*]),*]
     };
@@ -137,7 +141,7 @@ macro_rules! tiles {
 
 macro_rules! dots {
     (16, $($kernel:tt)*) => { dots!([1: 4] [2: 4]; $($kernel)*) };
-    (32, $($kernel:tt)*) => { dots!([1: 4] [2: 4] [4: 4] [4: 4]; $($kernel)*) };
+    (32, $($kernel:tt)*) => { dots!([1: 4] [2: 4] [3: 4] [4: 4]; $($kernel)*) };
     ($([$cols:literal: $rows:literal])*; $module:ident, $mac:ty, $input:ty) => {
         &[$(&[($rows, $module::dot::<$mac, $input, $rows, $cols>)]),*]
     };
@@ -158,6 +162,7 @@ macro_rules! engine {
             bias: if <$mac>::BIASED { BIAS } else { 0 },
             narrow: <$mac>::NARROW,
             tiles: tiles!($registers, $module, $mac),
+            widening: &[],
             dots: dots!($registers, $module, $mac, $input),
             pack_along: $base::pack::<$mac, $input, false>,
             pack_across: $base::pack::<$mac, $input, true>,
@@ -172,14 +177,27 @@ macro_rules! engine {
     }};
 }
 
+/// The engine that multiplies a 16-bit type as f32. The portable conversions are too slow to repeat in every tile.
+macro_rules! half_engine {
+    (Portable, $registers:tt, $module:ident, $isa:ty, $input:ty, $issue:expr) => {
+        engine!(Portable, $registers, $module, $module, Float<$isa, f32>, $input, $issue, 4.0)
+    };
+    ($level:ident, $registers:tt, $module:ident, $isa:ty, $input:ty, $issue:expr) => {
+        Engine {
+            widening: tiles!(few $registers, $module, Widening<$isa, $input>),
+            ..engine!($level, $registers, $module, $module, Float<$isa, f32>, $input, $issue, 4.0)
+        }
+    };
+}
+
 /// An engine for each input type. f16 and bf16 are widened to f32, and i8 to i16.
 macro_rules! every_type {
     ($level:ident, $registers:tt, $module:ident, $isa:ty, $issue:expr) => {
         &[
             engine!($level, $registers, $module, $module, Float<$isa, f32>, f32, $issue, 4.0),
             engine!($level, $registers, $module, $module, Float<$isa, f64>, f64, $issue, 4.0),
-            engine!($level, $registers, $module, $module, Float<$isa, f32>, f16, $issue, 4.0),
-            engine!($level, $registers, $module, $module, Float<$isa, f32>, bf16, $issue, 4.0),
+            half_engine!($level, $registers, $module, $isa, f16, $issue),
+            half_engine!($level, $registers, $module, $isa, bf16, $issue),
             engine!($level, $registers, $module, $module, Pairs<$isa>, i8, 1.0, 2.0),
         ]
     };
@@ -197,8 +215,8 @@ macro_rules! amx_engine {
                 &[(amx::SIDE, amx_tile::<$mac, 1, 2>), (2 * amx::SIDE, amx_tile::<$mac, 2, 2>)],
             ],
             dots: &[],
-            issue: 0.1,
-            latency: 3.3,
+            issue: 0.14,
+            latency: 5.0,
             ..$base
         }
     };

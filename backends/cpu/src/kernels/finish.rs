@@ -1,11 +1,11 @@
 //! The epilogue, on a block of sums that is still in the cache.
 
-use std::{mem::MaybeUninit, slice};
+use std::{mem::MaybeUninit, ops::Range, slice};
 
 use polygemm_core::{DType, Element, bf16, f16, ops::Activation};
 
 use super::{
-    activation::{activate_f32, activate_f64},
+    activation::{activate_f64, activate_lanes},
     matrix::{Matrix, copy_strided},
 };
 use crate::simd::{Isa, LINE, prefetch};
@@ -31,10 +31,10 @@ impl Epilogue {
     }
 
     /// The part that starts at an element.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn from(&self, row: usize, col: usize) -> Self {
-        let [out, input, left, right] = [self.out, self.input, self.left, self.right].map(|part| part.from(row, col));
-        Self { out, input, left, right, ..*self }
+        let part = |matrix: Matrix| matrix.from(row, col);
+        Self { out: part(self.out), input: part(self.input), left: part(self.left), right: part(self.right), ..*self }
     }
 
     #[inline]
@@ -67,9 +67,13 @@ pub(super) unsafe fn finish<I: Isa, T: Element>(epilogue: &Epilogue, mut sums: M
             }
             for row in 0..rows {
                 let at = sums.from(row, 0).at;
-                match T::DTYPE {
-                    DType::F64 => activate_f64(pass.activation, slice::from_raw_parts_mut(at.cast(), cols)),
-                    _ => activate_f32(pass.activation, slice::from_raw_parts_mut(at.cast(), cols)),
+                if T::DTYPE == DType::F64 {
+                    activate_f64(pass.activation, slice::from_raw_parts_mut(at.cast(), cols));
+                    continue;
+                }
+                for offset in (0..4 * cols).step_by(I::BYTES) {
+                    let (at, bytes) = (at.add(offset), I::BYTES.min(4 * cols - offset));
+                    I::store_words(at, activate_lanes::<I>(pass.activation, I::load_words(at, bytes)), bytes);
                 }
             }
             (pass, sums) = (Epilogue::plain(epilogue.out), in_place);
@@ -77,38 +81,90 @@ pub(super) unsafe fn finish<I: Isa, T: Element>(epilogue: &Epilogue, mut sums: M
     }
 }
 
-/// All of the epilogue but a smooth activation.
+/// All of the epilogue but a smooth activation. The usual kinds get loops in which types and strides are constants.
 #[inline(always)]
 unsafe fn combine<I: Isa, T: Element>(epilogue: &Epilogue, sums: Matrix, rows: usize, cols: usize) {
-    let Epilogue { out, input, left, right, alpha, beta, activation } = *epilogue;
-    let (lanes, rows_ahead) = (I::BYTES / size_of::<T>(), (512 / cols).clamp(1, 16));
+    let Epilogue { out, input, right, .. } = *epilogue;
+    let is_line_of = |matrix: Matrix, dtype| matrix.at.is_null() || matrix.is_line_of(dtype);
+    let is_usual = |dtype| out.is_line_of(dtype) && is_line_of(right, T::DTYPE);
+    let input_type = if input.at.is_null() { out.dtype } else { input.dtype };
     // SAFETY: the caller keeps the contract of `Finisher`.
     unsafe {
-        let (alpha, beta) = (I::splat(T::from_f64(alpha)), I::splat(T::from_f64(beta)));
+        macro_rules! usual {
+            ($($out:expr, $input:expr;)*) => {$(
+                let is_possible = const { matches!(T::DTYPE, DType::F32) || $input.size() > 2 };
+                if is_possible && is_usual($out) && input_type == $input && is_line_of(input, $input) {
+                    let (out, input, right) = (out.line_of($out), input.line_of($input), right.line_of(T::DTYPE));
+                    return combine_rows::<I, T, true>(&Epilogue { out, input, right, ..*epilogue }, sums, rows, cols);
+                }
+            )*};
+        }
+        usual! {
+            T::DTYPE, T::DTYPE;
+            DType::F16, DType::F16;
+            DType::Bf16, DType::Bf16;
+            T::DTYPE, DType::F16;
+            T::DTYPE, DType::Bf16;
+        }
+        combine_rows::<I, T, false>(epilogue, sums, rows, cols);
+    }
+}
+
+/// With `USUAL`, whole vectors have a loop of their own.
+#[inline(always)]
+unsafe fn combine_rows<I: Isa, T: Element, const USUAL: bool>(
+    whole: &Epilogue,
+    sums: Matrix,
+    rows: usize,
+    cols: usize,
+) {
+    let (lanes, ahead) = (I::BYTES / size_of::<T>(), (1024 / cols).clamp(1, 16) as isize * whole.out.row);
+    // SAFETY: the caller keeps the contract of `Finisher`.
+    unsafe {
+        let (alpha, beta) = (I::splat(T::from_f64(whole.alpha)), I::splat(T::from_f64(whole.beta)));
         for row in 0..rows {
-            let scale = if left.at.is_null() { alpha } else { I::mul::<T>(alpha, load::<I, T>(left.from(row, 0), 1)) };
-            for col in (0..cols).step_by(lanes) {
-                let count = lanes.min(cols - col);
-                prefetch::<false>(out.from(row + rows_ahead, col).at);
-                let mut value = I::load_words(sums.from(row, 0).at.add(col * size_of::<T>()), count * size_of::<T>());
-                if T::DTYPE == DType::F32 && sums.dtype == DType::I32 {
-                    value = I::i32_to_f32(value);
-                }
-                let scale = if right.at.is_null() {
-                    scale
-                } else {
-                    I::mul::<T>(scale, load::<I, T>(right.from(0, col), count))
-                };
-                value = I::mul::<T>(scale, value);
-                if !input.at.is_null() {
-                    value = I::mul_add::<T>(value, beta, load::<I, T>(input.from(row, col), count));
-                }
-                if activation == Activation::Relu {
-                    value = I::relu::<T>(value);
-                }
-                store::<I, T>(out.from(row, col), value, count);
+            let (line, sums, mut col) = (whole.from(row, 0), sums.from(row, 0), 0);
+            let scale = if whole.left.at.is_null() { alpha } else { I::mul::<T>(alpha, load::<I, T>(line.left, 1)) };
+            while USUAL && col + lanes <= cols {
+                combine_vector::<I, T>(&line, sums, [scale, beta], col..col + lanes, ahead);
+                col += lanes;
+            }
+            while col < cols {
+                combine_vector::<I, T>(&line, sums, [scale, beta], col..cols.min(col + lanes), ahead);
+                col += lanes;
             }
         }
+    }
+}
+
+/// Up to a vector's columns of the first row. It also prefetches the output that is `ahead` bytes on.
+#[inline(always)]
+unsafe fn combine_vector<I: Isa, T: Element>(
+    &Epilogue { out, input, right, activation, .. }: &Epilogue,
+    sums: Matrix,
+    [mut scale, beta]: [I::V; 2],
+    cols: Range<usize>,
+    ahead: isize,
+) {
+    let (col, count) = (cols.start, cols.end - cols.start);
+    prefetch::<false>(out.from(0, col).at.wrapping_offset(ahead));
+    // SAFETY: the caller keeps the contract of `Finisher`.
+    unsafe {
+        let mut value = I::load_words(sums.at.add(col * size_of::<T>()), count * size_of::<T>());
+        if T::DTYPE == DType::F32 && sums.dtype == DType::I32 {
+            value = I::i32_to_f32(value);
+        }
+        if !right.at.is_null() {
+            scale = I::mul::<T>(scale, load::<I, T>(right.from(0, col), count));
+        }
+        value = I::mul::<T>(scale, value);
+        if !input.at.is_null() {
+            value = I::mul_add::<T>(value, beta, load::<I, T>(input.from(0, col), count));
+        }
+        if activation == Activation::Relu {
+            value = I::relu::<T>(value);
+        }
+        store::<I, T>(out.from(0, col), value, count);
     }
 }
 

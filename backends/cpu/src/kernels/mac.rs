@@ -21,12 +21,21 @@ pub(crate) trait Mac: 'static {
     type Sum: Element;
     /// Terms in a word.
     const TERMS: usize;
+    /// How many independent sums keep the processor busy.
+    const CHAINS: usize = 8;
     /// Whether B's words have their [`BIAS`] bits flipped, because the instruction takes one side as unsigned.
     const BIASED: bool = false;
+    /// Whether B is not words yet, but 16-bit elements for [`widen`](Self::widen).
+    const WIDENS: bool = false;
     /// The narrower type that [`narrow`](Self::narrow) stores, if rounding to it takes one instruction.
     const NARROW: Option<DType> = None;
 
     unsafe fn mac(sum: Vector<Self>, a: Vector<Self>, b: Vector<Self>) -> Vector<Self>;
+
+    /// Loads `count` elements of B as words.
+    unsafe fn widen(_from: *const u8, _count: usize) -> Vector<Self> {
+        unreachable!("the kernels ask only where B has to be widened")
+    }
 
     /// Stores the leading `count` sums as [`NARROW`](Self::NARROW).
     unsafe fn narrow(_to: *mut u8, _sums: Vector<Self>, _count: usize) {
@@ -45,6 +54,26 @@ impl<I: Isa, T: Element> Mac for Float<I, T> {
     operations! {
         fn mac(sum: I::V, a: I::V, b: I::V) -> I::V {
             I::mul_add::<T>(sum, a, b)
+        }
+    }
+}
+
+/// One product of f32, with a B of `S` that is widened as it is read.
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+pub(crate) struct Widening<I, S>(PhantomData<(I, S)>);
+
+impl<I: Isa, S: Element> Mac for Widening<I, S> {
+    type Isa = I;
+    type Sum = f32;
+    const TERMS: usize = 1;
+    const WIDENS: bool = true;
+
+    operations! {
+        fn mac(sum: I::V, a: I::V, b: I::V) -> I::V {
+            I::mul_add::<f32>(sum, a, b)
+        }
+        fn widen(from: *const u8, count: usize) -> I::V {
+            I::widen::<S>(from, count)
         }
     }
 }
@@ -81,6 +110,7 @@ mod extensions {
         type Isa = Avx512;
         type Sum = f32;
         const TERMS: usize = 2;
+        const CHAINS: usize = 12;
         const NARROW: Option<DType> = Some(DType::Bf16);
 
         operations! {

@@ -1,5 +1,7 @@
 //! The microkernel: a tile of sums that stays in registers while words of A are broadcast against rows of B.
 
+use std::mem::transmute_copy;
+
 use polygemm_core::Element;
 
 use super::mac::{BIAS, Mac, Vector};
@@ -67,6 +69,8 @@ pub(crate) struct Sweep<'a> {
     pub(crate) b_step: isize,
     /// Words in a segment; in a dot kernel, elements.
     pub(crate) depth: usize,
+    /// Bytes that the last word of A's rows lacks. They count as zeros, and are not read.
+    pub(crate) lacking: usize,
     pub(crate) segments: &'a [Segment],
     /// From one block of A to the next by their numbers, and by their positions among the segments.
     pub(crate) a_block: isize,
@@ -140,21 +144,19 @@ pub(super) unsafe fn tile<M: Mac, const ROWS: usize, const VECTORS: usize>(sweep
     unsafe {
         // A tiny tile's sums take less time than asking, for each, what else there is to do.
         let bare = at.carry.is_null() && sweep.store.alpha == 1.0 && sweep.segments.len() == 1 && sweep.depth <= 16;
-        if VECTORS == 1 && M::TERMS == 1 && bare {
-            let (mut from, step) = (sweep.starts(at).next().expect("there is one"), *run.step);
-            let outs = clamped::<ROWS>(run.rows, sweep.down.out);
-            for _ in 0..run.count {
-                let mut sums = [[M::Isa::zero(); VECTORS]; ROWS];
-                add_words::<M, ROWS, VECTORS, true>(&mut sums, sweep, from, &rows, sweep.depth, last_bytes);
-                unroll!(i < ROWS => M::Isa::store_words(at.out.offset(outs[i]), sums[i][0], last_bytes));
-                from = (from.0.wrapping_offset(step.a), from.1.wrapping_offset(step.b));
-                at.out = at.out.wrapping_offset(step.out);
-            }
-            return;
+        if VECTORS == 1 && M::TERMS == 1 && !M::WIDENS && bare {
+            // A load or store that is no wider than it must be seldom straddles two lines.
+            return match last_bytes {
+                ..=16 if M::Isa::BYTES > 16 => bare_tiles::<M, ROWS, 16>(sweep, run, &rows),
+                ..=32 if M::Isa::BYTES > 32 => bare_tiles::<M, ROWS, 32>(sweep, run, &rows),
+                _ => bare_tiles::<M, ROWS, LINE>(sweep, run, &rows),
+            };
         }
         let mut start = [M::Isa::zero(); ROWS];
         for index in 0..run.count {
-            if M::BIASED && (index == 0 || run.step.a != 0) {
+            let has_new_rows = index == 0 || run.step.a != 0;
+            let looks_ahead = has_new_rows && sweep.a_ahead != 0;
+            if M::BIASED && has_new_rows {
                 start = cancel_bias::<M, ROWS>(sweep, at, &rows);
             }
             let mut sums = [[M::Isa::zero(); VECTORS]; ROWS];
@@ -164,14 +166,40 @@ pub(super) unsafe fn tile<M: Mac, const ROWS: usize, const VECTORS: usize>(sweep
             }
             // Only words of one term can be read where the caller has them. A packed B has whole vectors, and is
             // in the cache.
-            if M::TERMS == 1 && (last_bytes < M::Isa::BYTES || sweep.b_ahead != 0) {
-                accumulate::<M, ROWS, VECTORS, true>(&mut sums, sweep, at, &rows, last_bytes);
+            if M::WIDENS || (M::TERMS == 1 && (last_bytes < M::Isa::BYTES || sweep.b_ahead != 0)) {
+                accumulate::<M, ROWS, VECTORS, true>(&mut sums, sweep, at, &rows, last_bytes, looks_ahead);
             } else {
-                accumulate::<M, ROWS, VECTORS, false>(&mut sums, sweep, at, &rows, last_bytes);
+                accumulate::<M, ROWS, VECTORS, false>(&mut sums, sweep, at, &rows, last_bytes, looks_ahead);
             }
             store::<M, ROWS, VECTORS>(sums, sweep, at, run.rows, last_bytes);
             at = at.advanced(run.step, 1);
         }
+    }
+}
+
+/// Tiles of one segment whose rows have up to `MOST` bytes, and whose sums are stored as they are.
+#[inline(always)]
+unsafe fn bare_tiles<M: Mac, const ROWS: usize, const MOST: usize>(
+    sweep: &Sweep<'_>,
+    run: &Run<'_>,
+    rows: &[isize; ROWS],
+) {
+    let Sweep { a_step, b_step, depth, .. } = *sweep;
+    let (bytes, step, outs) = (run.cols * size_of::<M::Sum>(), *run.step, clamped::<ROWS>(run.rows, sweep.down.out));
+    let ((mut first_a, mut first_b), mut out) = (sweep.starts(run.first).next().expect("there is one"), run.first.out);
+    for _ in 0..run.count {
+        // SAFETY: the caller keeps the contract of `TileKernel`.
+        unsafe {
+            let (mut sums, mut a, mut b) = ([M::Isa::zero(); ROWS], first_a, first_b);
+            for _ in 0..depth {
+                let row = M::Isa::load_short(b, bytes, MOST);
+                unroll!(i < ROWS => sums[i] = M::mac(sums[i], broadcast::<M>(a.offset(rows[i])), row));
+                (a, b) = (a.wrapping_offset(a_step), b.wrapping_offset(b_step));
+            }
+            unroll!(i < ROWS => M::Isa::store_short(out.offset(outs[i]), sums[i], bytes, MOST));
+        }
+        (first_a, first_b) = (first_a.wrapping_offset(step.a), first_b.wrapping_offset(step.b));
+        out = out.wrapping_offset(step.out);
     }
 }
 
@@ -202,16 +230,19 @@ unsafe fn cancel_bias<M: Mac, const ROWS: usize>(
 ) -> [Vector<M>; ROWS] {
     // SAFETY: these are the tile's own words of A, which are contiguous when they have several terms.
     unsafe {
-        let (mut excess, bytes) = ([M::Isa::zero(); ROWS], sweep.depth * 4);
+        let (mut excess, bytes) = ([M::Isa::zero(); ROWS], sweep.depth * 4 - sweep.lacking);
         for (a, _) in sweep.starts(at) {
             for offset in (0..bytes).step_by(M::Isa::BYTES) {
                 unroll!(i < ROWS => {
-                    let words = M::Isa::load_words(a.offset(rows[i]).add(offset), M::Isa::BYTES.min(bytes - offset));
+                    let words = M::Isa::load_bytes(a.offset(rows[i]).add(offset), M::Isa::BYTES.min(bytes - offset));
                     excess[i] = M::mac(excess[i], words, M::Isa::splat(BIAS));
                 });
             }
         }
-        unroll!(i < ROWS => excess[i] = M::Isa::splat(M::Isa::total::<i32>(excess[i]).wrapping_neg()));
+        unroll!(i < ROWS => {
+            let total: i32 = transmute_copy(&M::Isa::totals::<i32>([excess[i]; 4]));
+            excess[i] = M::Isa::splat(total.wrapping_neg());
+        });
         excess
     }
 }
@@ -223,16 +254,57 @@ unsafe fn accumulate<M: Mac, const ROWS: usize, const VECTORS: usize, const UNPA
     at: Places<*mut u8>,
     rows: &[isize; ROWS],
     last_bytes: usize,
+    looks_ahead: bool,
 ) {
-    for (mut a, mut b) in sweep.starts(at) {
-        let mut left = sweep.depth;
-        while left > 0 {
-            // A may come from main memory. Each of its lines is asked for once, long before it is needed.
-            let words = left.min(LINE / size_of::<M::Sum>());
-            unroll!(i < ROWS => prefetch::<true>(a.wrapping_offset(sweep.a_ahead).wrapping_offset(rows[i])));
-            // SAFETY: these are the tile's own words of A and B.
-            (a, b) = unsafe { add_words::<M, ROWS, VECTORS, UNPACKED>(sums, sweep, (a, b), rows, words, last_bytes) };
-            left -= words;
+    let (word, is_short) = (size_of::<M::Sum>() as isize, M::TERMS > 1 && sweep.lacking > 0);
+    let (contiguous, is_contiguous) = (&Sweep { a_step: word, ..*sweep }, M::TERMS > 1 || sweep.a_step == word);
+    // Few sums would each wait for their own last step, so a second set takes every other word.
+    let is_few = ROWS * VECTORS < M::CHAINS;
+    // A block of 4 x 4 has too few steps for a loop to pay, and its rows follow each other at known offsets.
+    let block_depth = 4 / M::TERMS;
+    let block_rows = clamped(ROWS, block_depth as isize * word);
+    let is_block = is_contiguous && !is_short && sweep.depth == block_depth;
+    // SAFETY: all these are the tile's own bytes of A and B.
+    unsafe {
+        let mut odd = [[M::Isa::zero(); VECTORS]; ROWS];
+        if ROWS == 4 && !M::WIDENS && is_block && rows.iter().eq(&block_rows) {
+            for mut from in sweep.starts(at) {
+                prefetch::<true>(from.0.wrapping_offset(sweep.a_ahead));
+                for step in 0..block_depth {
+                    let sums = if is_few && step % 2 == 1 { &mut odd } else { &mut *sums };
+                    from = add_words::<M, ROWS, VECTORS, UNPACKED>(sums, contiguous, from, &block_rows, 1, last_bytes);
+                }
+            }
+        } else {
+            for mut from in sweep.starts(at) {
+                let mut left = sweep.depth - usize::from(is_short);
+                while left > 0 {
+                    let (mut words, line) = (left, LINE / size_of::<M::Sum>());
+                    if looks_ahead {
+                        // A may come from main memory. Each of its lines is asked for once, long before it is needed.
+                        let soon = from.0.wrapping_offset(sweep.a_ahead);
+                        unroll!(i < ROWS => prefetch::<true>(soon.wrapping_offset(rows[i])));
+                        words = if left > line + line / 4 { line } else { left };
+                    }
+                    let pairs = if is_few && is_contiguous { words / 2 } else { 0 };
+                    for _ in 0..pairs {
+                        from = add_words::<M, ROWS, VECTORS, UNPACKED>(sums, contiguous, from, rows, 1, last_bytes);
+                        from = add_words::<M, ROWS, VECTORS, UNPACKED>(&mut odd, contiguous, from, rows, 1, last_bytes);
+                    }
+                    from =
+                        add_words::<M, ROWS, VECTORS, UNPACKED>(sums, sweep, from, rows, words - 2 * pairs, last_bytes);
+                    left -= words;
+                }
+                if is_short {
+                    let (mut last, bytes) = ([0i32; ROWS], 4 - sweep.lacking);
+                    unroll!(i < ROWS => last[i] = transmute_copy(&M::Isa::load_bytes(from.0.offset(rows[i]), bytes)));
+                    let from = (last.as_ptr().cast(), from.1);
+                    add_words::<M, ROWS, VECTORS, false>(sums, sweep, from, &clamped(ROWS, 4), 1, 0);
+                }
+            }
+        }
+        if is_few {
+            unroll!(i < ROWS => unroll!(v < VECTORS => sums[i][v] = M::Isa::add::<M::Sum>(sums[i][v], odd[i][v])));
         }
     }
 }
@@ -252,10 +324,14 @@ unsafe fn add_words<M: Mac, const ROWS: usize, const VECTORS: usize, const UNPAC
         unsafe {
             let mut row = [M::Isa::zero(); VECTORS];
             unroll!(v < VECTORS => {
-                let from = b.add(v * M::Isa::BYTES);
-                let partial = UNPACKED && v == VECTORS - 1;
-                row[v] = if partial { M::Isa::load_words(from, last_bytes) } else { M::Isa::load(from) };
-                if UNPACKED && VECTORS > 1 && (v * M::Isa::BYTES).is_multiple_of(LINE) {
+                let offset = v * M::Isa::BYTES / if M::WIDENS { 2 } else { 1 };
+                let (from, partial) = (b.add(offset), UNPACKED && v == VECTORS - 1);
+                row[v] = match (M::WIDENS, partial) {
+                    (true, _) => M::widen(from, if partial { last_bytes } else { M::Isa::BYTES } / 4),
+                    (_, true) => M::Isa::load_words(from, last_bytes),
+                    _ => M::Isa::load(from),
+                };
+                if UNPACKED && VECTORS > 1 && offset.is_multiple_of(LINE) {
                     prefetch::<true>(from.wrapping_offset(sweep.b_ahead));
                 }
             });

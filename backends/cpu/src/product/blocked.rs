@@ -25,6 +25,7 @@ use super::{
 };
 use crate::{
     kernels::{Matrix, Pack, Places, Segment, Store, Sweep},
+    simd::LINE,
     threads::{parallel_for, scratch},
 };
 
@@ -185,10 +186,16 @@ impl Task<'_> {
 
     unsafe fn pass(&self, pass: &Pass) {
         let Blocked { shape: Shape { block: [block_m, _], .. }, blocking, pattern, .. } = self.plan;
+        let left_over = blocking.fringe.map_or(0, |(cols, _)| cols);
         for cols in parts(self.cols.clone(), blocking.block_cols) {
+            // A task that has a fringe has only one block of columns.
+            let tiled = cols.start..cols.end - left_over;
             // SAFETY: every block lies inside the task.
             unsafe {
-                let b = self.panels(pass, &cols);
+                let b = self.panels(pass, &tiled);
+                if left_over > 0 {
+                    self.pack_fringe(pass, tiled.end..cols.end);
+                }
                 for group in parts(self.rows.clone(), blocking.group_rows) {
                     let sums = self.sums(group.start, cols.start);
                     let (mut row, mut block_row) = (group.start, group.start / block_m);
@@ -197,7 +204,7 @@ impl Task<'_> {
                         let columns = blocking.many_passes.then_some(&pass.columns);
                         let segments = pattern.as_ref().map_or(DENSE, |pattern| pattern.row(block_row, columns));
                         let a = self.operands.a.from(row - block_row * block_m, pass.terms.start);
-                        self.band(pass, a, segments, &b, [&band, &cols], sums.from(row - group.start, 0));
+                        self.band(pass, a, segments, &b, [&band, &tiled], sums.from(row - group.start, 0));
                         (row, block_row) = (band.end, block_row + 1);
                     }
                     if pass.last && self.store.is_none() && self.part.is_none() {
@@ -236,7 +243,7 @@ impl Task<'_> {
         }
         if !pack_b {
             let ahead = self.plan.blocking.b_rows_ahead as isize * b.row;
-            return Panels { at: b.at, step: if tiling.dot { b.col } else { b.row }, block, panel, ahead };
+            return Panels { at: b.at, step: if tiling.is_dot() { b.col } else { b.row }, block, panel, ahead };
         }
         let (depth, count) = (pass.terms.len(), pass.columns.len());
         let (from, words) = (b.from(pass.columns.start * block_k, 0).transposed(), tiling.packed_depth(depth));
@@ -254,6 +261,16 @@ impl Task<'_> {
         let at = self.scratch.wrapping_sub(pass.columns.start * words * step);
         let [step, block, panel] = [step, words * step, to_panel].map(|bytes| bytes as isize);
         Panels { at, step, block, panel, ahead: 0 }
+    }
+
+    /// Packs columns of B for the dot kernels, in the same form as rows of A.
+    unsafe fn pack_fringe(&self, pass: &Pass, cols: Range<usize>) {
+        let Blocked { shape, blocking, .. } = self.plan;
+        let (from, terms) = (self.operands.b.from(pass.terms.start, cols.start).transposed(), pass.terms.len());
+        let (to, words) = (self.scratch.wrapping_add(blocking.scratch.fringe), blocking.tiling.depth(terms));
+        let job = Pack::new(from, [cols.len(), terms], words, to, blocking.a_pitch(shape));
+        // SAFETY: the columns are part of B, and the plan has room for them.
+        unsafe { (blocking.tiling.engine.pack_along)(&job) };
     }
 
     /// Takes the sums of a band through a pass. `a` is the band's first row and the pass's first term in block 0.
@@ -286,6 +303,7 @@ impl Task<'_> {
                 a_step: a.col * tiling.engine.terms as isize,
                 b_step: b.step,
                 depth: tiling.depth(pass.terms.len()),
+                lacking: tiling.lacking(pass.terms.len()),
                 segments: segments_now,
                 a_block: shape.product.a.batch[1] as isize * a.dtype.size() as isize,
                 a_position: 0,
@@ -295,18 +313,21 @@ impl Task<'_> {
                 store: store.unwrap_or(Store::SUMS),
             };
             let mut at = Places { a: a.at, b: b.at, carry: carry.at, out: out.at };
-            let right = Places {
-                a: 0,
-                b: b.panel,
-                carry: carry.col * tiling.width as isize,
-                out: out.col * tiling.width as isize,
-            };
+            let column = Places { a: 0, b: 0, carry: carry.col, out: out.col };
+            let right = Places { b: b.panel, ..column.times(tiling.width) };
             // SAFETY: the band lies inside the task.
             unsafe {
-                if blocking.pack_a {
+                if blocking.pack_a && !(blocking.aligns_a && self.operands.a.at.addr().is_multiple_of(LINE)) {
                     at.a = self.pack_a(&mut sweep, a, rows, pass.terms.len(), cols.start == self.cols.start);
                 }
                 tiling.cover(&sweep, at, &right, [rows.len(), cols.len()]);
+                if let Some((left_over, dots)) = &blocking.fringe {
+                    let column = Places { b: blocking.a_pitch(shape) as isize, ..column };
+                    let at =
+                        Places { b: self.scratch.add(blocking.scratch.fringe), ..at.advanced(&column, cols.len()) };
+                    (sweep.b_step, sweep.depth) = (column.b, pass.terms.len());
+                    dots.cover(&sweep, at, &column.times(dots.width), [rows.len(), *left_over]);
+                }
             }
             done += segments_now.len();
             if done == segments.len() {
@@ -333,7 +354,7 @@ impl Task<'_> {
             // SAFETY: the rows are the task's, and the plan has room for them.
             unsafe { self.pack_segments(sweep, Pack::new(a, [rows.len(), terms], sweep.depth, to, pitch)) };
         }
-        (sweep.down.a, sweep.a_step) = (pitch as isize, engine.word() as isize);
+        (sweep.down.a, sweep.a_step, sweep.lacking) = (pitch as isize, engine.word() as isize, 0);
         (sweep.a_block, sweep.a_position) = (0, (rows.len() * pitch) as isize);
         to
     }

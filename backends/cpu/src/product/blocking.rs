@@ -5,7 +5,7 @@ use polygemm_core::ops::Product;
 use super::{
     operands::{Outlet, pitch},
     shape::Shape,
-    tiling::Tiling,
+    tiling::{Kind, Tiling},
 };
 use crate::{
     kernels::Engine,
@@ -26,6 +26,8 @@ pub(super) enum Path {
     Prepacked,
     /// The same, but with B read where it is.
     Direct,
+    /// As `Packed`, but the few columns past B's last whole vector go to the dot kernels.
+    Fringe,
     /// For few rows of A: B is read once, a few whole rows at a time, as the prefetchers like it.
     Stream,
     /// For few columns of B: the dot kernels.
@@ -36,8 +38,12 @@ pub(super) enum Path {
 #[derive(Clone, Copy)]
 pub(super) struct Blocking {
     pub(super) tiling: Tiling,
+    /// How many of the last columns go to the dot kernels instead, and their tiling.
+    pub(super) fringe: Option<(usize, Tiling)>,
     pub(super) outlet: Outlet,
     pub(super) pack_a: bool,
+    /// Whether A is packed only to start its rows at cache lines, so that it need not be if the first row does.
+    pub(super) aligns_a: bool,
     pub(super) pack_b: bool,
     /// How many rows ahead a B that is not packed is prefetched.
     pub(super) b_rows_ahead: usize,
@@ -73,6 +79,7 @@ pub(super) struct Grid {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Regions {
     pub(super) a: usize,
+    pub(super) fringe: usize,
     pub(super) spare: usize,
     pub(super) sums: usize,
     pub(super) sums_pitch: usize,
@@ -86,7 +93,7 @@ fn cache_budget() -> usize {
 
 /// Whether lines this many bytes apart can be read in place again and again. Beyond this they crowd into a few of the
 /// cache's sets, and each takes an entry of the TLB.
-fn is_compact(stride: usize, lines: usize) -> bool {
+pub(super) fn is_compact(stride: usize, lines: usize) -> bool {
     stride <= 8 * LINE || lines <= 64 || stride.saturating_mul(lines) <= cache_budget() / 2
 }
 
@@ -106,30 +113,40 @@ impl Blocking {
     pub(super) fn new(engine: &'static Engine, shape: &Shape, path: Path) -> Option<Self> {
         let ([m, n, k], [block_m, block_k]) = (shape.lengths(), shape.block);
         let (dot, word) = (path == Path::Dot, engine.word());
+        let in_place = shape.b_in_place(engine);
         let serves = match path {
             Path::Packed => true,
             // Widened weights would be more bytes to read at every call.
             Path::Prepacked => engine.is_verbatim(),
-            Path::Direct => shape.b_is_words(engine),
+            Path::Direct => in_place.is_some(),
+            Path::Fringe => {
+                let has_dots = engine.is_verbatim() && !engine.dots.is_empty();
+                has_dots
+                    && !shape.sparse
+                    && n < 9 * engine.lanes
+                    && (1..=engine.lanes / 2).contains(&(n % engine.lanes))
+            }
             Path::Stream => !shape.sparse && m <= 64 && k > 64 && shape.b_contiguous()[1],
             Path::Dot => !engine.dots.is_empty() && n <= 32 && shape.a_contiguous()[0] && shape.b_contiguous()[0],
         };
         if !serves {
             return None;
         }
+        let left_over = if path == Path::Fringe { n % engine.lanes } else { 0 };
+        let fringe = (left_over > 0).then(|| (left_over, Tiling::best(engine, Kind::Dots, m, left_over)));
         // Calls of any number of rows share one packed copy.
-        let tiling = Tiling::best(engine, dot, if path == Path::Prepacked { TASK_SIDE } else { block_m }, n);
+        let rows = if path == Path::Prepacked { TASK_SIDE } else { block_m };
+        let kind = match path {
+            Path::Dot => Kind::Dots,
+            Path::Direct | Path::Stream => in_place.unwrap_or(Kind::Tiles),
+            _ => Kind::Tiles,
+        };
+        let tiling = Tiling::best(engine, kind, rows, (n - left_over).max(1));
         let budget = cache_budget();
-        let pack_b = path == Path::Packed || (path == Path::Stream && !shape.b_is_words(engine));
+        let pack_b = matches!(path, Path::Packed | Path::Fringe) || (path == Path::Stream && in_place.is_none());
         let most_words = match path {
             // Each pass adds to all the sums, and each row of B in it is one more stream from memory.
-            Path::Stream => {
-                if m <= 4 {
-                    32
-                } else {
-                    64
-                }
-            }
+            Path::Stream => (if m <= 4 { 32 } else { 64 }) / if kind == Kind::Widening { 2 } else { 1 },
             Path::Dot => k.max(1).next_multiple_of(64),
             Path::Direct if shape.sparse && shape.a_is_words(engine) => k.next_multiple_of(64),
             // A sparse row has few terms in a pass, so its passes are as long as one panel allows.
@@ -147,13 +164,20 @@ impl Blocking {
         let compact = is_compact(shape.product.a.col.unsigned_abs() as usize * word, pass_terms);
         // A tile register loads rows that straddle lines at half speed, which adds up if many panels use them.
         let reloaded = engine.granule > 1 && n > 4 * tiling.width && !shape.sparse;
-        let pack_a = !dot && (!shape.a_is_words(engine) || !compact || reloaded);
+        let readable = shape.a_is_words(engine) && compact && (fringe.is_none() || shape.a_contiguous()[0]);
+        let outlet = Outlet::new(&tiling, &shape.product);
+        // Threads that write parts of the same cache line take it from each other.
+        let line_rows = if outlet.flipped && m >= 256 { (LINE / shape.product.out.dtype.size()).min(32) } else { 4 };
         let group = if dot { 192 } else { 96 };
         let whole_blocks = shape.sparse && block_m <= 96;
         let mut blocking = Self {
             tiling,
-            outlet: Outlet::new(&tiling, &shape.product),
-            pack_a,
+            fringe,
+            outlet,
+            pack_a: !dot && (!readable || reloaded),
+            aligns_a: readable
+                && reloaded
+                && (shape.product.a.row as usize).wrapping_mul(engine.input.size()).is_multiple_of(LINE),
             pack_b,
             b_rows_ahead: match path {
                 Path::Stream => pass_terms,
@@ -163,9 +187,9 @@ impl Blocking {
             pass_columns,
             pass_terms,
             many_passes: pass_columns < columns || pass_terms < block_k,
-            block_cols: if dot { n.next_multiple_of(tiling.width) } else { panels * tiling.width },
+            block_cols: if dot || fringe.is_some() { n.next_multiple_of(tiling.width) } else { panels * tiling.width },
             group_rows: if whole_blocks { (group / block_m).max(1) * block_m } else { group },
-            row_unit: if whole_blocks { block_m } else { engine.granule.max(4) },
+            row_unit: if whole_blocks { block_m } else { engine.granule.max(line_rows) },
             grid: Grid::default(),
             scratch: Regions::default(),
             cycles: f64::INFINITY,
@@ -199,11 +223,14 @@ impl Blocking {
             sizes
         };
         let tallest = if shape.sparse && !self.many_passes { m.next_multiple_of(self.row_unit) } else { TASK_SIDE };
-        let (heights, widths) = (sizes(m, self.row_unit, tallest), sizes(n, self.tiling.width, widest));
+        let heights = sizes(m, self.row_unit, tallest);
+        let widths = if self.fringe.is_some() { vec![self.block_cols] } else { sizes(n, self.tiling.width, widest) };
         let splittable = !shape.sparse && threads > 1 && entries * ((m * n) as f64) <= (1 << 17) as f64;
         let stretches = [1, threads.div_ceil(4), threads.div_ceil(2), threads, 2 * threads]
             .map(|parts| k.div_ceil(parts).next_multiple_of(64));
         let stretches = stretches.into_iter().filter(|&terms| terms >= k || (splittable && terms >= 128));
+        // Cores never run quite evenly, so a part of one task goes to waiting for the slowest: the more, the more cores.
+        let waiting = (0.06 * (threads - 1) as f64).min(0.5);
         let mut best = *self;
         for terms in stretches {
             for (&rows, &cols) in heights.iter().flat_map(|rows| widths.iter().map(move |cols| (rows, cols))) {
@@ -211,8 +238,7 @@ impl Blocking {
                 let grid = Grid { rows, cols, terms, splits, threads };
                 let tasks = entries * (m.div_ceil(rows) * n.div_ceil(cols) * splits) as f64;
                 let task = self.task_cycles(shape, path, [rows.min(m), cols.min(n), terms.min(k)]);
-                // Cores never run quite evenly, so a part of one task goes to waiting for the slowest.
-                let rounds = (tasks / threads as f64).ceil() + if threads > 1 { 0.06 } else { 0.0 };
+                let rounds = (tasks / threads as f64).ceil() + waiting;
                 let reduction = if splits > 1 { 1000.0 + 0.5 * entries * (splits * m * n) as f64 } else { 0.0 };
                 let cycles = handover + rounds * task + reduction;
                 if cycles < best.cycles {
@@ -232,44 +258,70 @@ impl Blocking {
         let (Self { tiling, outlet, .. }, [block_m, block_k]) = (self, shape.block);
         let (engine, band) = (tiling.engine, block_m.min(rows));
         let (segments, depth) = if shape.sparse { (shape.row_blocks, block_k) } else { (1.0, k) };
-        let step = if tiling.dot { engine.lanes } else { engine.granule } * engine.terms;
+        let step = if tiling.is_dot() { engine.lanes } else { engine.granule } * engine.terms;
         // Starting a segment costs about as much as a part of one more step.
         let terms = segments * (depth.next_multiple_of(step) as f64 + 0.2 * step as f64);
         let passes = k.div_ceil(self.pass_columns * self.pass_terms).max(1) as f64;
         let (col_blocks, [rows, width, k]) =
             (cols.div_ceil(self.block_cols) as f64, [rows, cols, k].map(|length| length as f64));
-        let mut sums = rows / band as f64 * (tiling.cycles(band, cols, terms, passes) + 40.0 * passes * col_blocks);
+        let (left_over, dots) = self.fringe.map_or((0, 0.0), |(cols, dots)| {
+            let terms = depth.next_multiple_of(engine.lanes * engine.terms) as f64;
+            (cols, dots.cycles(band, cols, terms, passes) + 200.0 * passes)
+        });
+        let tiles = tiling.cycles(band, cols - left_over, terms, passes);
+        let mut sums = rows / band as f64 * (tiles + dots + 40.0 * passes * col_blocks);
+        // Dot kernels load much for what they multiply. Several panels of them are slowed by loads that straddle lines,
+        // and more so once what they read again leaves the first-level cache.
+        let (dot_cols, dots) = if tiling.is_dot() { (cols, sums) } else { (left_over, rows / band as f64 * dots) };
+        if dot_cols > 4 {
+            let is_near = (dot_cols + 4) * self.pass_terms * engine.input.size() <= 80 << 10;
+            sums += dots * if is_near { 0.25 } else { 0.9 };
+        }
 
         let (bytes, [_, n, all_terms]) = (engine.input.size() as f64, shape.lengths());
         // An operand that is larger than the cache has to be waited for.
         let remoteness = |lines: usize| {
             if lines.saturating_mul(all_terms) as f64 * bytes > cache_budget() as f64 { 2.0 } else { 1.0 }
         };
+        // Memory delivers short pieces of long rows slowly.
+        let is_in_memory = n.saturating_mul(all_terms).saturating_mul(engine.input.size()) > 8 << 20;
         let b = if self.pack_b {
-            // Memory delivers short pieces of long rows slowly.
-            let is_piecemeal =
-                shape.b_contiguous()[1] && path != Path::Stream && n * all_terms * engine.input.size() > 8 << 20;
+            let is_piecemeal = is_in_memory && shape.b_contiguous()[1] && path != Path::Stream;
             let padded = k * depth.next_multiple_of(step) as f64 / depth.max(1) as f64;
             remoteness(n) * tiling.packing_cycles(width, padded, shape.b_contiguous(), true)
                 + if is_piecemeal { 60.0 * k * col_blocks } else { 0.0 }
         } else {
-            let stride = shape.product.b.row.unsigned_abs() as usize * engine.word();
+            let stride = shape.product.b.row.unsigned_abs() as usize * engine.input.size();
             if path == Path::Direct && !is_compact(stride, self.pass_columns * self.pass_terms) {
                 sums *= 1.4 - 0.4 * (tiling.height(tiling.width) as f64 / rows).min(1.0);
             } else if path != Path::Prepacked {
                 // Its rows may straddle lines.
                 sums *= 1.01;
             }
-            k.min(rows * terms) * width * bytes / 32.0
+            let bytes_per_cycle = match (is_in_memory && tiling.kind == Kind::Widening, path) {
+                (true, Path::Direct) => 5.0,
+                (true, _) => 7.0,
+                _ => 32.0,
+            };
+            k.min(rows * terms) * width * bytes / bytes_per_cycle
         };
-        let band_packing = tiling.packing_cycles(band as f64, depth as f64, shape.a_contiguous(), false);
-        let a = if self.pack_a {
+        // The rows of a block are mostly packed as one line.
+        let lines = if shape.sparse && shape.a_contiguous()[0] { 1 } else { band };
+        let band_packing =
+            tiling.packing_cycles(lines as f64, (band / lines * depth) as f64, shape.a_contiguous(), false);
+        let a = if self.pack_a && !self.aligns_a {
             segments * rows / band as f64 * band_packing * remoteness(shape.product.m as usize)
         } else {
             0.0
         };
         let a_read = col_blocks * rows * terms * bytes / 40.0;
-        250.0 + sums + a + a_read + b + outlet.cycles(tiling, rows, width)
+        // Where a task ends inside the output's contiguous lines, it may share a cache line with its neighbour.
+        let edges = match outlet.flipped {
+            true if rows < shape.product.m as f64 => width,
+            false if cols < n => rows,
+            _ => 0.0,
+        };
+        250.0 + 30.0 * edges + sums + a + a_read + b + outlet.cycles(tiling, rows, width)
     }
 
     /// Bytes from one row of a packed segment of A to the next.
@@ -286,7 +338,7 @@ impl Blocking {
             (height * self.a_pitch(shape)) as isize
         } else if shape.sparse {
             a.batch[1] as isize * size * shape.row_blocks.ceil() as isize
-        } else if self.tiling.dot {
+        } else if self.tiling.is_dot() {
             2048
         } else {
             height as isize * a.row as isize * size
@@ -318,6 +370,7 @@ impl Blocking {
         };
         place(self.pack_b, b);
         let (a, spare, sums) = (place(self.pack_a, a), place(true, spare), place(true, rows * sums_pitch));
-        Regions { a, spare, sums, sums_pitch, end }
+        let fringe = place(true, self.fringe.map_or(0, |(cols, _)| cols * self.a_pitch(shape)));
+        Regions { a, fringe, spare, sums, sums_pitch, end }
     }
 }

@@ -23,8 +23,13 @@ use crate::{
     processor::{Level, PROCESSOR},
 };
 
-const PATHS: [(Path, &str); 4] =
-    [(Path::Packed, "packed"), (Path::Direct, "direct"), (Path::Stream, "stream"), (Path::Dot, "dot")];
+const PATHS: [(Path, &str); 5] = [
+    (Path::Packed, "packed"),
+    (Path::Fringe, "fringe"),
+    (Path::Direct, "direct"),
+    (Path::Stream, "stream"),
+    (Path::Dot, "dot"),
+];
 
 /// How many times the cycles of a family's best guess another of its offers may take.
 const WORTH_TIMING: f64 = 4.0;
@@ -86,12 +91,18 @@ fn configs(engine: &'static Engine, shape: Shape, swapped: bool) -> impl Iterato
     })
 }
 
-fn offers(configs: impl Iterator<Item = Config>) -> Vec<Offer<Config>> {
+fn offers(level: Level, configs: impl Iterator<Item = Config>) -> Vec<Offer<Config>> {
     let mut configs: Vec<_> = configs.collect();
     let least = configs.iter().map(Config::cycles).fold(f64::INFINITY, f64::min);
     // Setting up a task is most of a tiny problem's time, and must not hide a path from tests on such problems.
     configs.retain(|config| config.cycles() <= WORTH_TIMING * least + 2000.0);
-    configs.into_iter().map(|config| Offer { rank: rank_of(config.cycles()), config }).collect()
+    // Narrower vectors only seem as fast where a side is short, because their partial vectors and conversions cost more.
+    let handicap = match level {
+        Level::Portable if PROCESSOR.levels.contains(&Level::Avx2) => 2.0,
+        Level::Avx2 if PROCESSOR.levels.contains(&Level::Avx512) => 1.2,
+        _ => 1.0,
+    };
+    configs.into_iter().map(|config| Offer { rank: rank_of(handicap * config.cycles()), config }).collect()
 }
 
 struct Dense {
@@ -123,7 +134,10 @@ impl Family<Cpu, GemmProblem> for Dense {
     fn offers(&self, _: &Cpu, problem: &GemmProblem) -> Vec<Offer<Config>> {
         let Some(engine) = engine(self.level, problem.dtype) else { return Vec::new() };
         let both = [(problem.product, false), (problem.product.transposed(), true)];
-        offers(both.into_iter().flat_map(|(product, swapped)| configs(engine, Shape::dense(product), swapped)))
+        offers(
+            self.level,
+            both.into_iter().flat_map(|(product, swapped)| configs(engine, Shape::dense(product), swapped)),
+        )
     }
 
     fn prepare(
@@ -138,7 +152,7 @@ impl Family<Cpu, GemmProblem> for Dense {
             Way::Blocked(shape, blocking) => (shape, blocking),
         };
         let constant = if swapped { structure.a } else { structure.b };
-        let wanted = blocking.pack_b && !constant.is_null();
+        let wanted = blocking.pack_b && blocking.fringe.is_none() && !constant.is_null();
         let plan = if wanted { self.prepacked(blocking.tiling.engine, shape, structure.id, constant)? } else { None };
         let plan = plan.unwrap_or_else(|| Blocked::new(shape, blocking, None));
         Ok(Box::new(Prepared { plan, swapped, run: Blocked::run }))
@@ -164,7 +178,7 @@ impl Family<Cpu, BsrProblem> for Sparse {
             [problem.block_m as usize, problem.block_k as usize],
             f64::from(problem.blocks) / problem.block_rows() as f64,
         );
-        offers(configs(engine, Shape { product: problem.product, sparse: true, block, row_blocks }, false))
+        offers(self.level, configs(engine, Shape { product: problem.product, sparse: true, block, row_blocks }, false))
     }
 
     fn prepare(

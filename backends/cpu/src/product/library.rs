@@ -10,7 +10,7 @@ use polygemm_core::{
 use super::{
     families::rank_of,
     operands::{Operands, Outlet, Shared, entry},
-    tiling::Tiling,
+    tiling::{Kind, Tiling},
 };
 use crate::{
     Cpu,
@@ -27,7 +27,7 @@ struct Prepared(Product, Outlet);
 
 fn portable_tiling(product: &Product) -> Option<Tiling> {
     let engine = engines().find(|engine| engine.input == product.dtype && engine.sum == product.dtype)?;
-    Some(Tiling::best(engine, false, product.m as usize, product.n as usize))
+    Some(Tiling::best(engine, Kind::Tiles, product.m as usize, product.n as usize))
 }
 
 impl Family<Cpu, GemmProblem> for MatrixMultiply {

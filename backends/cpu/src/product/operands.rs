@@ -108,8 +108,7 @@ impl Outlet {
     pub(super) fn new(tiling: &Tiling, Product { m, n, out, .. }: &Product) -> Self {
         let engine = tiling.engine;
         let flipped = *m > 1 && (*n == 1 || out.layout.row.unsigned_abs() < out.layout.col.unsigned_abs());
-        let fusible =
-            !tiling.dot && (out.layout.col == 1 || *n == 1) && !out.is_scaled() && out.activation == Activation::None;
+        let fusible = (out.layout.col == 1 || *n == 1) && !out.is_scaled() && out.activation == Activation::None;
         let (wide, plain) = (out.dtype == engine.sum, out.input == Input::None);
         let direct =
             fusible && if plain { wide || engine.narrow == Some(out.dtype) } else { wide && out.input_layout.col == 1 };

@@ -2,6 +2,7 @@
 
 use polygemm_core::ops::{Layout, Product};
 
+use super::tiling::Kind;
 use crate::kernels::Engine;
 
 /// A product, and the blocks of its A. A dense A is one block.
@@ -36,13 +37,14 @@ impl Shape {
 
     /// Whether a microkernel can read A where it is.
     pub(super) fn a_is_words(&self, engine: &Engine) -> bool {
-        let whole_words = self.a_contiguous()[0] && self.block[1].is_multiple_of(engine.terms);
-        engine.is_verbatim() && (engine.terms == 1 || whole_words)
+        engine.is_verbatim() && (engine.terms == 1 || self.a_contiguous()[0])
     }
 
-    /// Whether a microkernel can read B where it is.
-    pub(super) fn b_is_words(&self, engine: &Engine) -> bool {
-        engine.is_verbatim() && engine.terms == 1 && self.b_contiguous()[1]
+    /// The microkernels that can read B where it is, if any do. Widening it again and again pays only for a few rows.
+    pub(super) fn b_in_place(&self, engine: &Engine) -> Option<Kind> {
+        let is_words = engine.is_verbatim() && engine.terms == 1;
+        let widens = !engine.widening.is_empty() && !self.sparse && self.product.m <= 16;
+        ((is_words || widens) && self.b_contiguous()[1]).then_some(if is_words { Kind::Tiles } else { Kind::Widening })
     }
 }
 

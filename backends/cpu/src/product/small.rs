@@ -1,4 +1,4 @@
-//! Products that fit in the first-level cache, alone or in a batch: no blocking, and as little else as can be.
+//! Products that fit in a core's own caches, alone or in a batch: no blocking, and as little else as can be.
 
 use std::{ops::Range, ptr};
 
@@ -8,23 +8,25 @@ use polygemm_core::{
 };
 
 use super::{
-    blocking::worth,
+    blocking::{is_compact, worth},
     operands::{Operands, Outlet, Shared, entry},
     parts,
     pattern::DENSE,
     shape::Shape,
-    tiling::Tiling,
+    tiling::{Kind, Tiling},
 };
 use crate::{
     kernels::{Engine, Matrix, Pack, Places, Run, Store, Sweep, TileKernel},
-    simd::LINE,
+    simd::{LINE, prefetch},
     threads::{parallel_for, scratch},
 };
 
-/// The most words of any one matrix.
-const MOST_WORDS: u64 = 8192;
+/// The most bytes of any one matrix, as it is or in scratch memory.
+const MOST_BYTES: usize = 192 << 10;
 /// Bytes that the products of a group may take up, so that they stay in the first-level cache.
 const GROUP_BYTES: usize = 20 << 10;
+/// A batch of up to this many bytes is likely to be in some cache, where prefetching it only takes time.
+const CACHED_BYTES: usize = 24 << 20;
 
 /// The strides of a group's kernels, for one place that their sums can go to.
 struct Route {
@@ -51,10 +53,14 @@ pub(super) struct Small {
     tiles: Vec<Tile>,
     /// To scratch memory, and straight to the output.
     routes: [Route; 2],
+    /// Cache lines of the next group's A and B to ask for before each tile.
+    lines_per_tile: [usize; 2],
     /// Bytes of one product's packed A, packed B and sums. Zero stands for one that is used where it is.
     a_bytes: usize,
     b_bytes: usize,
     sums_bytes: usize,
+    /// Whether a group's sums and epilogue are those of one tall matrix.
+    stacks: bool,
     /// The most products that are packed together, and the products of a task.
     group: usize,
     per_task: usize,
@@ -76,19 +82,20 @@ impl Route {
         if b_bytes > 0 {
             b = [width * word, tiling.packed_depth(k) as isize * word, b_bytes];
         }
-        let ahead = group.min(8) as isize;
+
         let route = |carry: [isize; 3], out: [isize; 3], narrow| Self {
             sweep: Sweep {
                 down: Places { a: a[0], b: 0, carry: carry[0], out: out[0] },
                 a_step: a[1],
                 b_step: b[0],
                 depth: depth as usize,
+                lacking: if a_bytes > 0 { 0 } else { tiling.lacking(k) },
                 segments: DENSE,
                 a_block: 0,
                 a_position: 0,
                 b_block: 0,
-                a_ahead: ahead * a[2],
-                b_ahead: if b_bytes > 0 { 0 } else { ahead * b[2] },
+                a_ahead: if a_bytes > 0 { 0 } else { group.min(8) as isize * a[2] },
+                b_ahead: 0,
                 store: Store { narrow, ..Store::SUMS },
             },
             next: Places { a: a[2], b: b[2], carry: carry[2], out: out[2] },
@@ -101,23 +108,33 @@ impl Route {
     }
 }
 
+/// Whether each product's output, input and scales go on where the last one's end, as further rows would.
+fn stacks(Product { m, out, .. }: &Product) -> bool {
+    let goes_on = |next: i64, row: i64| row.checked_mul(*m as i64) == Some(next);
+    goes_on(out.layout.batch[1], out.layout.row)
+        && (out.input == Input::None || goes_on(out.input_layout.batch[1], out.input_layout.row))
+        && (out.left.present == 0 || goes_on(out.left.batch[1], out.left.stride))
+        && (out.right.present == 0 || out.right.batch[1] == 0)
+}
+
 impl Small {
     /// The plan for a dense product, if it is small.
     pub(super) fn new(engine: &'static Engine, shape: &Shape) -> Option<Self> {
-        let product @ Product { m, n, k, .. } = shape.product;
-        let words = k.div_ceil(engine.terms as u64);
-        if [m * words, words * n, m * n].iter().any(|&size| size > MOST_WORDS) {
+        let (product, [m, n, k], size) = (shape.product, shape.lengths(), engine.input.size());
+        let (word, count) = (engine.word(), product.count() as usize);
+        if m * k * size > MOST_BYTES || k * n * size > MOST_BYTES || m * n * word > MOST_BYTES {
             return None;
         }
-        let ([m, n, k], word, count) =
-            ([m, n, k].map(|length| length as usize), engine.word(), product.count() as usize);
-        let tiling = Tiling::best(engine, false, m, n);
+        let b_in_place = shape.b_in_place(engine);
+        let tiling = Tiling::best(engine, b_in_place.unwrap_or(Kind::Tiles), m, n);
         let outlet = Outlet::new(&tiling, &product);
         let lines = |wanted: bool, bytes: usize| if wanted { bytes.next_multiple_of(LINE) } else { 0 };
         let a_bytes = lines(!shape.a_is_words(engine), m * tiling.depth(k) * word);
-        let b_bytes =
-            lines(!shape.b_is_words(engine), n.next_multiple_of(tiling.width) * tiling.packed_depth(k) * word);
+        let b_bytes = lines(b_in_place.is_none(), n.next_multiple_of(tiling.width) * tiling.packed_depth(k) * word);
         let sums_bytes = lines(!outlet.in_place, m * outlet.sums_pitch(n));
+        if a_bytes.max(b_bytes).max(sums_bytes) > MOST_BYTES {
+            return None;
+        }
         let tiles = parts(0..n, tiling.width).enumerate().flat_map(|(panel, cols)| {
             parts(0..m, tiling.height(cols.len())).map(move |strip| {
                 let (rows, cols) = (strip.len(), cols.len());
@@ -134,6 +151,10 @@ impl Small {
             + packing(b_bytes, n, shape.b_contiguous(), true)
             + outlet.cycles(&tiling, m as f64, n as f64)
             + ((m + n) * k * engine.input.size()) as f64 / 40.0;
+        // Nothing is blocked here, so operands that are far from compact are not to be read again and again.
+        let in_place = [(a_bytes, product.a.col), (b_bytes, product.b.row)]
+            .map(|(bytes, step)| if bytes == 0 { step.unsigned_abs() as usize * size } else { 0 });
+        let each = if in_place.iter().all(|&stride| is_compact(stride, k)) { each } else { 1.4 * each };
         let (threads, handover) = worth(each * count as f64);
         let (threads, setup) = (threads.min(count), if engine.granule > 1 { 300.0 } else { 0.0 });
         let cycles = setup + each * count.div_ceil(threads) as f64 + if threads > 1 { handover } else { 0.0 };
@@ -142,6 +163,18 @@ impl Small {
         let fitting = GROUP_BYTES.checked_div(a_bytes + b_bytes + sums_bytes + revisited).unwrap_or(count);
         let group = if product.is_indirect() { 1 } else { fitting.max(1) };
         let per_task = if threads > 1 { count.div_ceil(16 * threads) } else { count };
+        // The kernels prefetch the long rows of an A that is in place. The rest is asked for between tiles, if its batch is dense.
+        let is_in_memory = count.saturating_mul((m * k + k * n + m * n) * size) > CACHED_BYTES;
+        let share = |layout: &Layout, elements: usize, wanted: bool| {
+            let is_dense = (1..=2 * elements as i64).contains(&layout.batch[1]) && layout.row.min(layout.col) >= 0;
+            if is_in_memory && wanted && is_dense && tiles.len() > 1 {
+                (group * layout.batch[1] as usize * size).div_ceil(tiles.len() * LINE)
+            } else {
+                0
+            }
+        };
+        let lines_per_tile = [share(&product.a, m * k, a_bytes > 0 || k <= 16), share(&product.b, k * n, true)];
+        let stacks = !outlet.flipped && sums_bytes == m * outlet.sums_pitch(n) && stacks(&product);
         let routes = Route::both(&product, &tiling, &outlet, [a_bytes, b_bytes, sums_bytes], group);
         Some(Self {
             product,
@@ -149,9 +182,11 @@ impl Small {
             outlet,
             tiles,
             routes,
+            lines_per_tile,
             a_bytes,
             b_bytes,
             sums_bytes,
+            stacks,
             group,
             per_task,
             threads,
@@ -227,15 +262,24 @@ impl Small {
                 }
             }
             let scaled = store.filter(|store| store.alpha != 1.0).map(|store| Sweep { store, ..*sweep });
+            let mut soon = [(a, &product.a), (b, &product.b)]
+                .map(|(matrix, layout)| matrix.at.wrapping_offset(from_next(layout) * count as isize));
             for &Tile { kernel, row, panel, rows, cols } in &self.tiles {
+                for (line, &lines) in soon.iter_mut().zip(&self.lines_per_tile) {
+                    for _ in 0..lines {
+                        prefetch::<true>(*line);
+                        *line = line.wrapping_add(LINE);
+                    }
+                }
                 let first = at.advanced(&sweep.down, row).advanced(right, panel);
                 kernel(scaled.as_ref().unwrap_or(sweep), &Run { first, step: next, count, rows, cols });
             }
             if store.is_none() {
-                for index in 0..count {
+                let (matrices, rows) = if self.stacks { (1, count * m) } else { (count, m) };
+                for index in 0..matrices {
                     let epilogue = Operands::new(product, args, [first[0], first[1] + index]).epilogue;
                     let sums = Matrix::rows(at.out.add(index * sums_bytes), engine.sum, sweep.down.out as usize);
-                    outlet.finish(&epilogue, sums, [m, n], at.out.add(count * sums_bytes));
+                    outlet.finish(&epilogue, sums, [rows, n], at.out.add(count * sums_bytes));
                 }
             }
         }

@@ -5,12 +5,19 @@ use crate::{
     processor::Level,
 };
 
+/// One of an engine's tables of kernels.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Tiles,
+    Widening,
+    Dots,
+}
+
 /// An engine's kernels, and the width of B's panels.
 #[derive(Clone, Copy)]
 pub(super) struct Tiling {
     pub(super) engine: &'static Engine,
-    /// Whether these are the kernels for a few columns.
-    pub(super) dot: bool,
+    pub(super) kind: Kind,
     sizes: Sizes,
     /// Columns in a vector.
     lanes: usize,
@@ -20,13 +27,22 @@ pub(super) struct Tiling {
 
 impl Tiling {
     /// The tiling that covers `rows` x `cols` sums the fastest. The engine has kernels of the kind.
-    pub(super) fn best(engine: &'static Engine, dot: bool, rows: usize, cols: usize) -> Self {
-        let (sizes, lanes) = if dot { (engine.dots, 1) } else { (engine.tiles, engine.lanes) };
+    pub(super) fn best(engine: &'static Engine, kind: Kind, rows: usize, cols: usize) -> Self {
+        let (sizes, lanes) = match kind {
+            Kind::Tiles => (engine.tiles, engine.lanes),
+            Kind::Widening => (engine.widening, engine.lanes),
+            Kind::Dots => (engine.dots, 1),
+        };
         let widths = (1..=sizes.len().min(cols.div_ceil(lanes))).rev();
-        let tilings = widths.map(|vectors| Self { engine, dot, sizes, lanes, width: vectors * lanes });
+        let tilings = widths.map(|vectors| Self { engine, kind, sizes, lanes, width: vectors * lanes });
         // The widest has the fewest edges and calls, so another has to be clearly better.
         let cycles = |tiling: &Self| tiling.cycles(rows, cols, 256.0, 1.0);
         tilings.reduce(|best, next| if cycles(&next) < 0.98 * cycles(&best) { next } else { best }).expect("cols > 0")
+    }
+
+    #[inline]
+    pub(super) fn is_dot(&self) -> bool {
+        self.kind == Kind::Dots
     }
 
     #[inline]
@@ -49,7 +65,13 @@ impl Tiling {
     /// The depth that a kernel is given for a stretch of `terms`.
     #[inline]
     pub(super) fn depth(&self, terms: usize) -> usize {
-        if self.dot { terms } else { (terms + self.engine.terms - 1) >> self.engine.terms.trailing_zeros() }
+        if self.is_dot() { terms } else { (terms + self.engine.terms - 1) >> self.engine.terms.trailing_zeros() }
+    }
+
+    /// See [`Sweep::lacking`], for a stretch of `terms` of an A that is not packed.
+    #[inline]
+    pub(super) fn lacking(&self, terms: usize) -> usize {
+        (terms.wrapping_neg() & (self.engine.terms - 1)) * self.engine.input.size()
     }
 
     /// The rows of a packed B for a stretch of `terms`.
@@ -74,9 +96,13 @@ impl Tiling {
                 for strip in super::parts(0..rows, self.height(self.width)) {
                     let (first, rows, cols) = (at.advanced(&sweep.down, strip.start), strip.len(), self.width);
                     self.kernel(rows, cols).1(sweep, &Run { first, step: right, count: panels, rows, cols });
+                    if self.is_dot() && rest > 0 {
+                        let (first, cols) = (first.advanced(right, panels), rest);
+                        self.kernel(rows, cols).1(sweep, &Run { first, step: right, count: 1, rows, cols });
+                    }
                 }
             }
-            if rest > 0 {
+            if rest > 0 && !(self.is_dot() && panels > 0) {
                 let (first, height, cols) = (at.advanced(right, panels), self.height(rest), rest);
                 let (count, rows) = if rows < height { (0, rows) } else { (rows / height, rows % height) };
                 let step = &sweep.down.times(height);
@@ -97,9 +123,11 @@ impl Tiling {
         let tile = |rows: usize, cols: usize| {
             let (height, vectors) = (self.kernel(rows, cols).0 as f64, cols.div_ceil(self.lanes) as f64);
             let words = terms / self.engine.terms as f64;
-            let step = (height * vectors * issue).max(latency);
-            if self.dot {
-                words / lanes as f64 * step.max(height + vectors) + passes * (15.0 + 4.0 * height * vectors)
+            let conversions = if self.kind == Kind::Widening { 1.5 } else { 0.0 };
+            let step = ((height + conversions) * vectors * issue).max(latency);
+            if self.is_dot() {
+                let step = if self.engine.is_verbatim() { step } else { step + 0.75 * (height + vectors) };
+                words / lanes as f64 * 1.1 * step.max(height + vectors) + passes * (10.0 + 4.0 * height)
             } else if granule > 1 {
                 words * step + passes * (150.0 + 2.0 * height * vectors)
             } else {
@@ -109,6 +137,7 @@ impl Tiling {
                 let slowdown = match (self.engine.level, cols.is_multiple_of(lanes)) {
                     (Level::Portable, true) => 1.1,
                     (Level::Portable, false) => 2.0,
+                    (Level::Avx2, false) if self.kind == Kind::Widening => 2.0,
                     _ => 1.0,
                 };
                 slowdown * (words * step.max(loads) + passes * (12.0 + 1.5 * height * vectors))

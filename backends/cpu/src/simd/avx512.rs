@@ -40,6 +40,22 @@ impl Isa for Avx512 {
         fn store_words(to: *mut u8, v: V, bytes: usize) {
             _mm512_mask_storeu_epi32(to.cast(), Self::leading(bytes / 4) as u16, v)
         }
+        fn load_short(from: *const u8, bytes: usize, most: usize) -> V {
+            let mask = Self::leading(bytes / 4) as u8;
+            match most {
+                16 => _mm512_zextsi128_si512(_mm_maskz_loadu_epi32(mask, from.cast())),
+                32 => _mm512_zextsi256_si512(_mm256_maskz_loadu_epi32(mask, from.cast())),
+                _ => Self::load_words(from, bytes),
+            }
+        }
+        fn store_short(to: *mut u8, v: V, bytes: usize, most: usize) {
+            let mask = Self::leading(bytes / 4) as u8;
+            match most {
+                16 => _mm_mask_storeu_epi32(to.cast(), mask, _mm512_castsi512_si128(v)),
+                32 => _mm256_mask_storeu_epi32(to.cast(), mask, _mm512_castsi512_si256(v)),
+                _ => Self::store_words(to, v, bytes),
+            }
+        }
 
         fn splat<T>(value: T) -> V {
             match T::DTYPE {
@@ -77,9 +93,19 @@ impl Isa for Avx512 {
                 _ => _mm512_max_epi32(Self::zero(), v),
             }
         }
-        fn total<T>(v: V) -> T {
-            let high = _mm512_extracti64x4_epi64::<1>(v);
-            super::Avx2::total(super::Avx2::add::<T>(_mm512_castsi512_si256(v), high))
+        fn totals<T>(four: [V; 4]) -> V {
+            let [a, b, c, d] = four;
+            if T::DTYPE == F64 {
+                let ab = Self::add::<T>(_mm512_unpacklo_epi64(a, b), _mm512_unpackhi_epi64(a, b));
+                let cd = Self::add::<T>(_mm512_unpacklo_epi64(c, d), _mm512_unpackhi_epi64(c, d));
+                let v = Self::add::<T>(_mm512_shuffle_i32x4::<0x44>(ab, cd), _mm512_shuffle_i32x4::<0xee>(ab, cd));
+                return Self::add::<T>(_mm512_shuffle_i32x4::<0x88>(v, v), _mm512_shuffle_i32x4::<0xdd>(v, v));
+            }
+            let ab = Self::add::<T>(_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b));
+            let cd = Self::add::<T>(_mm512_unpacklo_epi32(c, d), _mm512_unpackhi_epi32(c, d));
+            let v = Self::add::<T>(_mm512_unpacklo_epi64(ab, cd), _mm512_unpackhi_epi64(ab, cd));
+            let v = Self::add::<T>(v, _mm512_shuffle_i32x4::<0x4e>(v, v));
+            Self::add::<T>(v, _mm512_shuffle_i32x4::<0xb1>(v, v))
         }
         fn dot_pairs(sum: V, a: V, b: V) -> V {
             _mm512_add_epi32(sum, _mm512_madd_epi16(a, b))

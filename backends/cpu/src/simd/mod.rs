@@ -59,8 +59,8 @@ pub(crate) trait Isa: 'static {
     unsafe fn mul_add<T: Element>(sum: Self::V, a: Self::V, b: Self::V) -> Self::V;
     /// Zero for a negative lane. NaN stays.
     unsafe fn relu<T: Element>(v: Self::V) -> Self::V;
-    /// The sum of the lanes.
-    unsafe fn total<T: Element>(v: Self::V) -> T;
+    /// The sum of each vector's lanes, in the leading lanes, for as many vectors as there are lanes.
+    unsafe fn totals<T: Element>(four: [Self::V; 4]) -> Self::V;
     /// Adds the products of two neighbouring i16 to each i32.
     unsafe fn dot_pairs(sum: Self::V, a: Self::V, b: Self::V) -> Self::V;
     unsafe fn i32_to_f32(v: Self::V) -> Self::V;
@@ -78,6 +78,20 @@ pub(crate) trait Isa: 'static {
     unsafe fn narrow<T: Element>(to: *mut u8, v: Self::V, count: usize);
     /// Transposes the square of `T` that the leading vectors make.
     unsafe fn transpose<T: Element>(square: &mut [Self::V; 16]);
+
+    /// [`load_words`](Self::load_words), where the bytes are at most the constant `most`.
+    #[inline(always)]
+    unsafe fn load_short(from: *const u8, bytes: usize, _most: usize) -> Self::V {
+        // SAFETY: the caller keeps the trait's contract.
+        unsafe { Self::load_words(from, bytes) }
+    }
+
+    /// [`store_words`](Self::store_words), where the bytes are at most the constant `most`.
+    #[inline(always)]
+    unsafe fn store_short(to: *mut u8, v: Self::V, bytes: usize, _most: usize) {
+        // SAFETY: the caller keeps the trait's contract.
+        unsafe { Self::store_words(to, v, bytes) }
+    }
 
     #[inline(always)]
     unsafe fn zero() -> Self::V {
@@ -97,39 +111,4 @@ pub(crate) fn prefetch<const FAR: bool>(address: *const u8) {
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
-}
-
-/// A value of `N` bytes that starts with the `bytes` at `from` and goes on with zeros.
-///
-/// # Safety
-///
-/// `from` is valid for `bytes`, which is at most `N`.
-#[inline(always)]
-unsafe fn padded<const N: usize>(from: *const u8, bytes: usize) -> [u8; N] {
-    // SAFETY: the caller vouches for the bytes.
-    unsafe {
-        if bytes == N {
-            return from.cast::<[u8; N]>().read();
-        }
-        let mut value = [0; N];
-        from.copy_to_nonoverlapping(value.as_mut_ptr(), bytes);
-        value
-    }
-}
-
-/// Stores the leading `bytes` of a value.
-///
-/// # Safety
-///
-/// `to` is valid for `bytes`, which is at most the value's size.
-#[inline(always)]
-unsafe fn store_leading<T>(to: *mut u8, value: T, bytes: usize) {
-    // SAFETY: the caller vouches for the bytes.
-    unsafe {
-        if bytes == size_of::<T>() {
-            to.cast::<T>().write_unaligned(value);
-        } else {
-            to.copy_from_nonoverlapping((&raw const value).cast(), bytes);
-        }
-    }
 }

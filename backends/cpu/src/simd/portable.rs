@@ -9,7 +9,7 @@ use polygemm_core::{
 };
 use wide::{f32x4, f64x2, i16x8, i32x4};
 
-use super::{Isa, padded, store_leading};
+use super::Isa;
 
 pub(crate) struct Portable;
 
@@ -78,12 +78,12 @@ impl Isa for Portable {
         fn relu<T>(v: V) -> V {
             in_lanes!(T, |v| v.to_array().map(|x| if x < 0.0 { 0.0 } else { x }), v.max(V::ZERO))
         }
-        fn total<T>(v: V) -> T {
-            match T::DTYPE {
-                F32 => transmute_copy(&cast::<V, f32x4>(v).reduce_add()),
-                F64 => transmute_copy(&cast::<V, f64x2>(v).reduce_add()),
-                _ => transmute_copy(&v.reduce_add()),
-            }
+        fn totals<T>(four: [V; 4]) -> V {
+            let mut square = [V::ZERO; 16];
+            square[..4].copy_from_slice(&four);
+            Self::transpose::<T>(&mut square);
+            let half = Self::add::<T>(square[0], square[1]);
+            if T::DTYPE == F64 { half } else { Self::add::<T>(half, Self::add::<T>(square[2], square[3])) }
         }
         fn dot_pairs(sum: V, a: V, b: V) -> V {
             sum + i16x8::dot(cast(a), cast(b))
@@ -127,6 +127,41 @@ impl Isa for Portable {
             } else {
                 [*a, *b, *c, *d] = V::transpose([*a, *b, *c, *d]);
             }
+        }
+    }
+}
+
+/// A value of `N` bytes that starts with the `bytes` at `from` and goes on with zeros.
+///
+/// # Safety
+///
+/// `from` is valid for `bytes`, which is at most `N`.
+#[inline(always)]
+unsafe fn padded<const N: usize>(from: *const u8, bytes: usize) -> [u8; N] {
+    // SAFETY: the caller vouches for the bytes.
+    unsafe {
+        if bytes == N {
+            return from.cast::<[u8; N]>().read();
+        }
+        let mut value = [0; N];
+        from.copy_to_nonoverlapping(value.as_mut_ptr(), bytes);
+        value
+    }
+}
+
+/// Stores the leading `bytes` of a value.
+///
+/// # Safety
+///
+/// `to` is valid for `bytes`, which is at most the value's size.
+#[inline(always)]
+unsafe fn store_leading<T>(to: *mut u8, value: T, bytes: usize) {
+    // SAFETY: the caller vouches for the bytes.
+    unsafe {
+        if bytes == size_of::<T>() {
+            to.cast::<T>().write_unaligned(value);
+        } else {
+            to.copy_from_nonoverlapping((&raw const value).cast(), bytes);
         }
     }
 }

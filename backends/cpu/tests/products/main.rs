@@ -192,3 +192,19 @@ fn sparse_in_several_passes() {
         Case { batch: 1, shape, sparse: Some((block, if block[1] > 64 { 1 } else { 10 })) }
     });
 }
+
+#[test]
+fn sparse_in_the_smallest_fast_blocks() {
+    check_all(140, |rng| {
+        let shape = [4 * length(rng, 30), length(rng, 150), 4 * length(rng, 30)];
+        Case { batch: 1, shape, sparse: Some(([4, 4], length(rng, 6))) }
+    });
+}
+
+#[test]
+fn a_few_columns_past_whole_vectors() {
+    check_all(70, |rng| {
+        let shape = [rng.usize(100..400), 16 * rng.usize(..4) + rng.usize(1..9), length(rng, 3000)];
+        Case { batch: 1, shape, sparse: None }
+    });
+}
