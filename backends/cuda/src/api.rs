@@ -102,6 +102,9 @@ fn failure(function: &str, status: CUresult) -> Error {
             if text.is_null() { "unknown error".into() } else { CStr::from_ptr(text).to_string_lossy() }
         }
     });
-    let message = format!("{function} failed with {name}: {text}");
+    // Every call but `cuInit` comes after that has succeeded, so only a fork leaves the driver in this state.
+    let forked = status == CUresult::CUDA_ERROR_NOT_INITIALIZED;
+    let advice = if forked { "; CUDA does not work in the fork of a process that has used it" } else { "" };
+    let message = format!("{function} failed with {name}: {text}{advice}");
     if status == CUresult::CUDA_ERROR_OUT_OF_MEMORY { Error::OutOfMemory(message) } else { Error::Backend(message) }
 }

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 import tempfile
 
 import pytest
@@ -8,6 +10,16 @@ os.environ.setdefault("POLYGEMM_CACHE_DIR", tempfile.mkdtemp())
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def python(*arguments, **environment):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])

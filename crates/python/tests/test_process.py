@@ -1,8 +1,6 @@
 """Importing, forking, threads, the command and the distributed example."""
 
 import concurrent.futures
-import os
-import subprocess
 import sys
 import threading
 import time
@@ -10,16 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import polygemm
-
-
-def python(*arguments, **environment):
-    return subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
+from conftest import python
 
 
 def test_importing_starts_no_thread_driver_or_array_library():
