@@ -123,3 +123,11 @@ fn a_back_end_that_declines_everything_does_not_pass() {
     plugin(folder.path(), "table.candidates = no_candidates", &[]);
     multiply(folder.path(), "example").expect(1, &["no case ran", "1 unsupported"]);
 }
+
+#[test]
+fn a_bad_setting_is_the_only_thing_reported() {
+    let folder = tempdir().unwrap();
+    let variables: [(_, &dyn AsRef<_>); 2] = [("POLYGEMM_BACKEND", &"rocm:99,cpu"), ("POLYGEMM_THREADS", &"0")];
+    let ended = polygemm(folder.path(), &variables, MULTIPLY);
+    assert!(!ended.expect(2, &["POLYGEMM_THREADS"]).text.contains("rocm"), "{ended:?}");
+}

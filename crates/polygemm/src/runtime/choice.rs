@@ -74,6 +74,8 @@ pub(crate) fn open(text: &str) -> Result<Device> {
                 log::info!("using {device}");
                 return Ok(device);
             }
+            // A bad setting is the user's to mend, and no reason to use another device.
+            Err(setting @ Error::Invalid { .. }) => return Err(setting),
             Err(error) => reasons.push(format!("the {name} back end is unusable: {error}")),
         }
     }
