@@ -135,9 +135,22 @@ DEVICE void tma_multicast(u32 to, const TensorMap *map, Corner at, u32 barrier, 
                ::"r"(to), "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "h"(blocks) : "memory");
 }
 
+// Asks L2 for a box.
+DEVICE void tma_prefetch(const TensorMap *map, Corner at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+               ::"l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w) : "memory");
+}
+
 // Copies a box out of shared memory, leaving out what is out of bounds.
 DEVICE void tma_store(const TensorMap *map, Corner at, u32 from) {
   asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+               ::"l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(from) : "memory");
+}
+
+// The same, for an output that L2 should give up before anything else.
+DEVICE void tma_store_streaming(const TensorMap *map, Corner at, u32 from) {
+  asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+               " cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3, %4}], [%5], policy; }"
                ::"l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(from) : "memory");
 }
 

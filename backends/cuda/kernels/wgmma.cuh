@@ -99,15 +99,15 @@ template <int COUNT> DEVICE void pin(Accumulator (&sums)[COUNT]) {
 #define WGMMA_ASM(N, OPERANDS, ...)                                                                                  \
   asm volatile(SUMS_##N(NO_MORE, NO_MORE, SET_ADD) "wgmma.mma_async.sync.aligned.m64n" #N WGMMA_SHAPE " {"           \
                SUMS_##N(FIRST_NAMES, NEXT_NAMES, OPERANDS)                                                           \
-               : SUMS_##N(FIRST_SUMS, NEXT_SUMS, NO_MORE) : "r"(add), "l"(b), "n"(B_MN), __VA_ARGS__)
+               : SUMS_##N(FIRST_SUMS, NEXT_SUMS, NO_MORE) : "r"(add), "l"(b), "n"(TRANS_B), __VA_ARGS__)
 
 template <int N> struct Wgmma;
 #define WGMMA(N)                                                                                                     \
   template <> struct Wgmma<N> {                                                                                      \
-    template <int A_MN, int B_MN> static DEVICE void shared(Accumulator *s, u64 a, u64 b, u32 add) {                 \
-      WGMMA_ASM(N, SHARED_A, "l"(a), "n"(A_MN));                                                                     \
+    template <int TRANS_A, int TRANS_B> static DEVICE void shared(Accumulator *s, u64 a, u64 b, u32 add) {                 \
+      WGMMA_ASM(N, SHARED_A, "l"(a), "n"(TRANS_A));                                                                     \
     }                                                                                                                \
-    template <int B_MN> static DEVICE void held(Accumulator *s, const u32 *a, u64 b, u32 add) {                      \
+    template <int TRANS_B> static DEVICE void held(Accumulator *s, const u32 *a, u64 b, u32 add) {                      \
       WGMMA_ASM(N, HELD_A, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                              \
     }                                                                                                                \
   };
@@ -116,12 +116,12 @@ WGMMA(72) WGMMA(80) WGMMA(88) WGMMA(96) WGMMA(104) WGMMA(112) WGMMA(120) WGMMA(1
 WGMMA(136) WGMMA(144) WGMMA(152) WGMMA(160) WGMMA(168) WGMMA(176) WGMMA(184) WGMMA(192)
 WGMMA(200) WGMMA(208) WGMMA(216) WGMMA(224) WGMMA(232) WGMMA(240) WGMMA(248) WGMMA(256)
 
-// Sets `sums[0 .. N / 2]` to A * B, or adds that to them. A_MN and B_MN are 1 for an MN-major operand.
-template <int N, int A_MN, int B_MN> DEVICE void wgmma(Accumulator *sums, u64 a, u64 b, bool add) {
-  Wgmma<N>::template shared<A_MN, B_MN>(sums, a, b, add);
+// Sets `sums[0 .. N / 2]` to A * B, or adds that to them. TRANS_A and TRANS_B are 1 for an MN-major operand.
+template <int N, int TRANS_A, int TRANS_B> DEVICE void wgmma(Accumulator *sums, u64 a, u64 b, bool add) {
+  Wgmma<N>::template shared<TRANS_A, TRANS_B>(sums, a, b, add);
 }
 
 // The same with A in four registers, as `ldmatrix.x4` leaves a warp's 16 rows. They may not change until the wait.
-template <int N, int B_MN> DEVICE void wgmma_held(Accumulator *sums, const u32 *a, u64 b, bool add) {
-  Wgmma<N>::template held<B_MN>(sums, a, b, add);
+template <int N, int TRANS_B> DEVICE void wgmma_held(Accumulator *sums, const u32 *a, u64 b, bool add) {
+  Wgmma<N>::template held<TRANS_B>(sums, a, b, add);
 }

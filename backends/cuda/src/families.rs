@@ -3,12 +3,13 @@
 use polygemm_core::Registry;
 use polygemm_gpu::{Caps, Program, portable};
 
-use crate::{Backend, sparse, streaming};
+use crate::{Backend, dense, sparse, streaming};
 
 pub(crate) fn register(caps: &Caps, registry: &mut Registry<Backend>) {
     streaming::register(caps, registry);
 
     // Dense products.
+    dense::register(caps, registry);
 
     // Block-sparse products.
     sparse::register(registry);
@@ -22,6 +23,7 @@ pub fn programs(caps: &Caps) -> Vec<Program> {
     programs.extend(streaming::programs(caps));
 
     // Dense products.
+    programs.extend(dense::programs(caps));
 
     // Block-sparse products.
     programs.extend(sparse::programs(caps));

@@ -4,6 +4,7 @@
 
 mod api;
 mod cublaslt;
+mod dense;
 mod driver;
 mod families;
 pub mod hopper;

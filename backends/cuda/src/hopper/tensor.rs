@@ -49,6 +49,7 @@ impl Axis {
 pub struct Tensor {
     element: sys::CUtensorMapDataType,
     swizzle: sys::CUtensorMapSwizzle,
+    promotion: sys::CUtensorMapL2promotion,
     lengths: [u64; 4],
     strides: [u64; 3],
     boxed: [u32; 4],
@@ -80,12 +81,24 @@ impl Tensor {
         let fits = lengths.iter().all(|len| (1..(1 << 31) - 4096).contains(len))
             && boxed.iter().all(|side| (1..=256).contains(side))
             && strides.iter().all(|stride| stride % 16 == 0 && (16..1 << 40).contains(stride));
-        fits.then_some(Self { element, swizzle, lengths, strides, boxed })
+        fits.then_some(Self {
+            element,
+            swizzle,
+            promotion: CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            lengths,
+            strides,
+            boxed,
+        })
     }
 
     /// This array of f32, whose loads round each element to TF32. The matrix instruction by itself would truncate.
     pub fn rounded_to_tf32(self) -> Self {
         Self { element: CU_TENSOR_MAP_DATA_TYPE_TFLOAT32, ..self }
+    }
+
+    /// This array, whose loads make L2 fetch 128 bytes at a time and not 256.
+    pub fn with_short_fetches(self) -> Self {
+        Self { promotion: CU_TENSOR_MAP_L2_PROMOTION_L2_128B, ..self }
     }
 
     /// The map of the array at `address`, which is a multiple of 16. It allocates nothing.
@@ -106,7 +119,7 @@ impl Tensor {
                 [1; 4].as_ptr(),
                 CU_TENSOR_MAP_INTERLEAVE_NONE,
                 self.swizzle,
-                CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                self.promotion,
                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             ))?;
             Ok(mem::transmute::<sys::CUtensorMap, TensorMap>(map.assume_init()))
