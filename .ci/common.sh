@@ -5,7 +5,7 @@ export TOOLS=${POLYGEMM_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/polygemm-tools}
 mkdir -p "$TOOLS"
 polygemm=${CARGO_TARGET_DIR:-target}/debug/polygemm
 # The recorded cases are too large for the repository. Steps use them where they exist.
-export CASES=$PWD/../shared/cases/peers.safetensors
+export CASES=${POLYGEMM_CASES:-$PWD/../shared/cases/peers.safetensors}
 
 # pip_env NAME PACKAGE==VERSION...: a virtual environment in $TOOLS/NAME.
 pip_env() {

@@ -1,2 +1,3 @@
 # The full tier on the CPU.
-POLYGEMM_BACKEND=cpu cargo run --quiet --release -- conform --full
+build
+POLYGEMM_BACKEND=cpu "$polygemm" conform --full

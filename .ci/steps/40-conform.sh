@@ -1,4 +1,4 @@
-# The suite on the CPU, the loading tests with their mocks in C, and a host that has only plug-in files.
+# The suite on the CPU, the loading tests with their mocks in C, and the back ends as plug-in files.
 build
 export POLYGEMM_BACKEND=cpu
 "$polygemm" conform
@@ -7,11 +7,8 @@ cargo test --workspace --test process -- --ignored
 
 plugins=$(mktemp -d)
 trap 'rm -rf "$plugins"' EXIT
-cp target/debug/libpolygemm_*_plugin.so "$plugins"
-POLYGEMM_PLUGIN_PATH=$plugins cargo test --workspace --test process life::
-cargo build --quiet --package polygemm-cli --no-default-features
-if "$polygemm" devices; then
-    echo "a host without back ends found a device" >&2
-    exit 1
-fi
-POLYGEMM_PLUGIN_PATH=$plugins "$polygemm" conform --small
+cp "${polygemm%/*}"/libpolygemm_*_plugin.so "$plugins"
+export POLYGEMM_PLUGIN_PATH=$plugins
+"$polygemm" devices | grep --fixed-strings "cpu ($plugins/libpolygemm_cpu_plugin.so)"
+"$polygemm" conform --small
+cargo test --workspace --test process life::

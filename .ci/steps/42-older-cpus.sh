@@ -1,12 +1,12 @@
-# The same binary on processors without AVX-512 and without AVX, and when it may use only one core.
+# The same binary on processors without AVX, AVX2 or AVX-512, and when it may use only one core.
 [ "$(uname --machine)" = x86_64 ] || return 0
 apt_install qemu-user
 build
 export POLYGEMM_BACKEND=cpu
-for model in Nehalem:'portable' Haswell:'portable avx2'; do
-    emulated=(qemu-x86_64 -cpu "${model%:*}" "$polygemm")
-    "${emulated[@]}" devices 2>/dev/null | grep --line-regexp " *instruction_sets: ${model#*:}"
-    "${emulated[@]}" bench benches/workloads/tour-emulated.csv --quick --millis 1 --kernels '' 2>&1 | tail --lines=1
+for model in Nehalem 'Sandy Bridge' Haswell; do
+    report=$("$polygemm" conform --small --under "qemu-x86_64 -cpu ${model// /},check=off")
+    grep "^cpu:0 .*$model" <<<"$report"
+    tail --lines=1 <<<"$report"
 done
 
 core=$(taskset --cpu-list --pid $$ | grep --only-matching '[0-9]*$')

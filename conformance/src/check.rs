@@ -136,7 +136,7 @@ pub(crate) fn plan(call: &dyn Call, stream: &Stream, kernel: &str) -> Result<Pla
 
 /// A check that is one function, and runs once.
 pub struct Scenario<F> {
-    /// The op that it is reported under.
+    /// The op that it is reported under. It is unsupported on a back end that lacks this op.
     pub op: OpId,
     /// See [`Profile::work`].
     pub work: u64,
@@ -150,6 +150,9 @@ impl<F: Fn(&Session<'_>) -> Result<(), Fault> + Send + Sync> Check for Scenario<
     }
 
     fn run(&self, session: &mut Session<'_>) -> Result<(), Fault> {
+        if session.stream.device().families(self.op)?.is_empty() {
+            return Err(Fault::Unsupported(format!("the back end has no {}", self.op.name())));
+        }
         let verdict = (self.body)(session);
         session.each_kernel(|_| verdict.clone());
         Ok(())

@@ -56,6 +56,9 @@ pub(crate) struct Options {
     /// Stop after this long, and report what has run.
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     deadline: Option<Duration>,
+    /// Start the processes that use the device under this command, such as "qemu-x86_64 -cpu Haswell".
+    #[arg(long, value_name = "COMMAND")]
+    under: Option<String>,
     /// Expect the failures that this file lists, as lines of "CASE" or "CASE @ KERNEL".
     #[arg(long, value_name = "FILE")]
     known_failures: Option<PathBuf>,
@@ -159,6 +162,8 @@ pub(crate) fn run(options: Options, program: &[OsString]) -> Result<Outcome> {
         deadline,
         known_failures,
     };
+    let under = options.under.iter().flat_map(|command| command.split_whitespace()).map(OsString::from);
+    let program: Vec<_> = under.chain(program.iter().cloned()).collect();
     let worker = || {
         let mut command = Command::new(&program[0]);
         command.args(&program[1..]).args(["conform", "--worker"]);
