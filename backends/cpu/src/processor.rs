@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 
 /// A set of instructions that kernels are compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "the other levels are x86's"))]
 pub(crate) enum Level {
     /// Whatever the compiler's target has.
     Portable,
@@ -41,6 +42,8 @@ pub(crate) struct Processor {
     pub(crate) levels: Vec<Level>,
     /// Bytes of each level of data cache, innermost first, if the processor tells.
     pub(crate) caches: Vec<usize>,
+    /// Cycles for each load in a microkernel. Intel's cores split an instruction that loads from an indexed address.
+    pub(crate) load_cycles: f64,
 }
 
 /// The host's processor.
@@ -48,7 +51,12 @@ pub(crate) static PROCESSOR: LazyLock<Processor> = LazyLock::new(detect);
 
 #[cfg(not(target_arch = "x86_64"))]
 fn detect() -> Processor {
-    Processor { name: format!("{} processor", std::env::consts::ARCH), levels: vec![Level::Portable], caches: vec![] }
+    Processor {
+        name: format!("{} processor", std::env::consts::ARCH),
+        levels: vec![Level::Portable],
+        caches: vec![],
+        load_cycles: 0.55,
+    }
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -80,6 +88,11 @@ fn detect() -> Processor {
         name: brand.as_ref().map_or("x86_64 processor", |brand| brand.as_str().trim()).to_owned(),
         levels: levels.into_iter().filter_map(|(level, present)| present.then_some(level)).collect(),
         caches: caches.collect(),
+        load_cycles: if cpuid.get_vendor_info().is_some_and(|vendor| vendor.as_str() == "GenuineIntel") {
+            0.8
+        } else {
+            0.55
+        },
     }
 }
 

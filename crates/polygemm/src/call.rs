@@ -104,7 +104,7 @@ impl Visitor for Run<'_> {
         unsafe {
             match self.0 {
                 Some(plan) => plan.kernel_for(stream, step)?.launch(stream, step),
-                None => select::kernel(stream, step)?.launch(stream, step),
+                None => select::with_kernel(stream, step, |kernel| kernel.launch(stream, step)),
             }
         }
     }

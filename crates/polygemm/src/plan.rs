@@ -51,10 +51,9 @@ impl Plan {
     #[inline]
     pub(crate) fn kernel_for<O: Op>(&self, stream: &Stream, step: &Step<'_, O>) -> Result<&Prepared> {
         let fits = |prepared: &&Prepared| {
-            let problem = (&*prepared.problem as &dyn Any).downcast_ref::<O>();
             Arc::ptr_eq(&prepared.link, &stream.queue.link)
                 && prepared.structure_id == step.structure_id
-                && problem.is_some_and(|problem| problem.covers(step.problem))
+                && prepared.problem::<O>().is_some_and(|problem| problem.covers(step.problem))
         };
         self.0.as_deref().filter(fits).ok_or_else(|| {
             let reason = format!(
@@ -99,6 +98,12 @@ pub(crate) struct Prepared {
 }
 
 impl Prepared {
+    /// Its problem, if that is of this op.
+    #[inline]
+    pub(crate) fn problem<O: Op>(&self) -> Option<&O> {
+        (&*self.problem as &dyn Any).downcast_ref()
+    }
+
     /// Prepares the named kernel for a step. An `unchecked` one skips the back end's own checks.
     pub(crate) fn new<O: Op>(stream: &Stream, step: &Step<'_, O>, name: &str, unchecked: bool) -> Result<Self> {
         let (link, op, mut handle) = (stream.queue.link.clone(), step.problem.id(), Handle::NULL);

@@ -1,8 +1,13 @@
 //! Choosing a kernel for a problem, and remembering the choice.
 
-use std::{any::TypeId, mem, ptr, sync::Arc};
+use std::{
+    any::TypeId,
+    hash::BuildHasher,
+    mem, ptr,
+    sync::{Arc, OnceLock},
+};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, fast::FixedState};
 use parking_lot::RwLock;
 use polygemm_core::{Error, Offer, Result, abi::Sink, environment, ops::Op, rank};
 
@@ -20,9 +25,15 @@ struct Generations {
     old: HashMap<Box<[u8]>, Arc<Prepared>>,
 }
 
-/// The kernels chosen for recent problems. One that goes unused for two generations is released.
+/// The kernels chosen for recent problems.
 #[derive(Default)]
-pub(crate) struct PlanCache(RwLock<Vec<(TypeId, Generations)>>);
+pub(crate) struct PlanCache {
+    /// A kernel that goes unused for two generations is released.
+    ops: RwLock<Vec<(TypeId, Generations)>>,
+    /// For each hash, the first kernel that was launched and its epoch. They stay for good, so a launch can borrow them
+    /// with no lock or count, which would be a third of a tiny product's time.
+    firsts: [OnceLock<(u64, Arc<Prepared>)>; 32],
+}
 
 impl PlanCache {
     #[inline]
@@ -32,7 +43,7 @@ impl PlanCache {
         epoch: u64,
         generation: impl Fn(&Generations) -> &HashMap<Box<[u8]>, Arc<Prepared>>,
     ) -> Option<Arc<Prepared>> {
-        let ops = self.0.read();
+        let ops = self.ops.read();
         let (_, generations) = ops.iter().find(|(op, kept)| *op == TypeId::of::<O>() && kept.epoch == epoch)?;
         generation(generations).get(bytemuck::bytes_of(problem)).cloned()
     }
@@ -41,7 +52,7 @@ impl PlanCache {
     fn insert<O: Op>(&self, problem: &O, epoch: u64, prepared: Arc<Prepared>) -> Arc<Prepared> {
         // Declared before the lock, so that its kernels are released after it: that may wait for the device.
         let (_outdated, _evicted);
-        let mut ops = self.0.write();
+        let mut ops = self.ops.write();
         let index = ops.iter().position(|(op, _)| *op == TypeId::of::<O>()).unwrap_or_else(|| {
             ops.push((TypeId::of::<O>(), Generations::default()));
             ops.len() - 1
@@ -64,6 +75,28 @@ impl PlanCache {
 pub(crate) fn kernel<O: Op>(stream: &Stream, step: &Step<'_, O>) -> Result<Arc<Prepared>> {
     let epoch = stream.device.0.tuner.epoch();
     step.plans.get(step.problem, epoch, |generations| &generations.young).map_or_else(|| miss(stream, step, epoch), Ok)
+}
+
+/// Calls `launch` with the kernel for a step.
+#[inline]
+pub(crate) fn with_kernel<O: Op>(
+    stream: &Stream,
+    step: &Step<'_, O>,
+    launch: impl FnOnce(&Prepared) -> Result<()>,
+) -> Result<()> {
+    let (epoch, firsts, bytes) = (stream.device.0.tuner.epoch(), &step.plans.firsts, bytemuck::bytes_of(step.problem));
+    let first = &firsts[FixedState::default().hash_one(bytes) as usize % firsts.len()];
+    if let Some((_, prepared)) = first.get().filter(|(chosen_in, _)| *chosen_in == epoch)
+        && prepared.problem::<O>().is_some_and(|it| bytemuck::bytes_of(it) == bytes)
+    {
+        return launch(prepared);
+    }
+    let prepared = kernel(stream, step)?;
+    // A kernel for a pattern or for weights may hold much memory, which has to go when tuning replaces it.
+    if step.structure_id == 0 && !prepared.is_provisional && first.get().is_none() {
+        _ = first.set((epoch, prepared.clone()));
+    }
+    launch(&prepared)
 }
 
 #[cold]

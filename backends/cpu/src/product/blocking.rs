@@ -88,7 +88,7 @@ pub(super) struct Regions {
 
 /// Bytes of B that can stay in the second-level cache while A and the sums pass through it.
 fn cache_budget() -> usize {
-    PROCESSOR.caches.get(1).map_or(256 << 10, |bytes| bytes / 2).clamp(128 << 10, 512 << 10)
+    PROCESSOR.caches.get(1).map_or(256 << 10, |bytes| bytes / 2).clamp(128 << 10, 1 << 20)
 }
 
 /// Whether lines this many bytes apart can be read in place again and again. Beyond this they crowd into a few of the

@@ -44,6 +44,16 @@ struct Tile {
     cols: usize,
 }
 
+impl Tile {
+    /// Runs this tile of `count` products, the first of which is at `at`.
+    #[inline(always)]
+    unsafe fn run(&self, route: &Route, sweep: &Sweep<'_>, at: Places<*mut u8>, count: usize) {
+        let first = at.advanced(&sweep.down, self.row).advanced(&route.right, self.panel);
+        // SAFETY: the caller vouches for the products.
+        unsafe { (self.kernel)(sweep, &Run { first, step: &route.next, count, rows: self.rows, cols: self.cols }) }
+    }
+}
+
 /// A batch of small products that is ready to run.
 pub(super) struct Small {
     product: Product,
@@ -59,6 +69,8 @@ pub(super) struct Small {
     a_bytes: usize,
     b_bytes: usize,
     sums_bytes: usize,
+    /// Whether this is one product that needs nothing but its tiles, if alpha is 1.
+    is_bare: bool,
     /// Whether a group's sums and epilogue are those of one tall matrix.
     stacks: bool,
     /// The most products that are packed together, and the products of a task.
@@ -186,6 +198,7 @@ impl Small {
             a_bytes,
             b_bytes,
             sums_bytes,
+            is_bare: count == 1 && a_bytes | b_bytes | sums_bytes == 0 && engine.granule == 1 && !product.is_indirect(),
             stacks,
             group,
             per_task,
@@ -199,6 +212,13 @@ impl Small {
     /// The arguments are valid for the plan's product.
     #[inline]
     pub(super) unsafe fn run(&self, args: &ProductArgs) -> Result<()> {
+        if self.is_bare && args.alpha == 1.0 {
+            let [a, b] = [args.a, args.b].map(|operand| operand.cast_mut().cast());
+            let (at, route) = (Places { a, b, carry: ptr::null_mut(), out: args.out.cast() }, &self.routes[1]);
+            // SAFETY: the caller vouches for the arguments.
+            self.tiles.iter().for_each(|tile| unsafe { tile.run(route, &route.sweep, at, 1) });
+            return Ok(());
+        }
         let count = self.product.count() as usize;
         let memory =
             || if self.a_bytes | self.b_bytes | self.sums_bytes == 0 { Ok(ptr::null_mut()) } else { scratch::get() };
@@ -235,7 +255,7 @@ impl Small {
         let Self { product, tiling, outlet, a_bytes, b_bytes, sums_bytes, .. } = self;
         let ([m, n, k], engine) = ([product.m, product.n, product.k].map(|length| length as usize), tiling.engine);
         let (out, store) = (&product.out, outlet.store(args));
-        let Route { sweep, next, right } = &self.routes[usize::from(store.is_some())];
+        let route @ Route { sweep, right, .. } = &self.routes[usize::from(store.is_some())];
         // SAFETY: the caller vouches for the products, and the scratch memory has room for a group.
         unsafe {
             let operand = |base, layout| Matrix::entry(base, layout, product.dtype, first);
@@ -264,15 +284,14 @@ impl Small {
             let scaled = store.filter(|store| store.alpha != 1.0).map(|store| Sweep { store, ..*sweep });
             let mut soon = [(a, &product.a), (b, &product.b)]
                 .map(|(matrix, layout)| matrix.at.wrapping_offset(from_next(layout) * count as isize));
-            for &Tile { kernel, row, panel, rows, cols } in &self.tiles {
+            for tile in &self.tiles {
                 for (line, &lines) in soon.iter_mut().zip(&self.lines_per_tile) {
                     for _ in 0..lines {
                         prefetch::<true>(*line);
                         *line = line.wrapping_add(LINE);
                     }
                 }
-                let first = at.advanced(&sweep.down, row).advanced(right, panel);
-                kernel(scaled.as_ref().unwrap_or(sweep), &Run { first, step: next, count, rows, cols });
+                tile.run(route, scaled.as_ref().unwrap_or(sweep), at, count);
             }
             if store.is_none() {
                 let (matrices, rows) = if self.stacks { (1, count * m) } else { (count, m) };

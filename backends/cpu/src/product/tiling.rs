@@ -2,7 +2,7 @@
 
 use crate::{
     kernels::{Engine, Places, Run, Sizes, Sweep, TileKernel},
-    processor::Level,
+    processor::{Level, PROCESSOR},
 };
 
 /// One of an engine's tables of kernels.
@@ -131,8 +131,9 @@ impl Tiling {
             } else if granule > 1 {
                 words * step + passes * (150.0 + 2.0 * height * vectors)
             } else {
-                // Two loads a cycle, and half a line a cycle from the second-level cache.
-                let loads = (0.55 * (height + vectors)).max(vectors * (lanes * self.engine.word()) as f64 / 32.0);
+                // The loads themselves, and half a line a cycle from the second-level cache.
+                let loads = (PROCESSOR.load_cycles * (height + vectors))
+                    .max(vectors * (lanes * self.engine.word()) as f64 / 32.0);
                 // The portable kernels have no fused instruction, and put a partial vector together lane by lane.
                 let slowdown = match (self.engine.level, cols.is_multiple_of(lanes)) {
                     (Level::Portable, true) => 1.1,
