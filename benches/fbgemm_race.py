@@ -16,6 +16,14 @@ import torch
 
 Work = Callable[[], object]
 WAYS, DIM, BATCH = 32, 128, 500_000
+# Table rows, sets, keys of a batch, elements of a row and their type. The first is FBGEMM's own benchmark's cache.
+STEPS = [
+    (50_000_000, 312_500, BATCH, DIM, torch.float16),
+    (2_000_000, 4099, 8192, 64, torch.float32),
+    (10_000_000, 20_000, 200_000, 20, torch.float16),
+    (5_000_000, 30_000, 65_536, 512, torch.float32),
+    (100_000_000, 500_000, 4_000_000, 32, torch.float16),
+]
 
 
 def micros(work: Work) -> float:
@@ -33,9 +41,13 @@ def race(contenders: Sequence[Callable[[Any], object]], batches: Sequence[Any]) 
     graphs = []
     for contender in contenders:
         contender(batches[0])
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        # `torch.cuda.graph` would also collect garbage and empty the allocator, which takes longer than the race.
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            (graph := torch.cuda.CUDAGraph()).capture_begin()
             for batch in batches:
                 contender(batch)
+            graph.capture_end()
         graphs.append(graph)
     rounds = [[micros(graph.replay) / len(batches) for graph in graphs] for _ in range(9)]
     return [statistics.median(times) for times in zip(*rounds[2:], strict=True)]
@@ -50,9 +62,10 @@ def draw(distribution: str, limit: int, count: int) -> Any:
 def lookup_operands(row: dict[str, str]) -> tuple[polygemm.EmbeddingCache, list[Any]]:
     """A cache that holds even keys, and eight batches of keys, for one row of a workload."""
     sets, count, fill = int(row["sets"]), int(row["queries"]), float(row["fill"])
+    ways = int(row.get("ways", WAYS))
     # Sets fill unevenly, so it takes more keys than ways to fill them all.
-    offered = int(sets * WAYS * (1.5 if fill == 1 else fill))
-    cache = polygemm.EmbeddingCache(torch.zeros(2 * offered, 1, dtype=torch.float16), sets)
+    offered = int(sets * ways * (1.5 if fill == 1 else fill))
+    cache = polygemm.EmbeddingCache(torch.zeros(2 * offered, 1, dtype=torch.float16), sets, ways)
     for keys in torch.arange(0, 2 * offered, 2).split(1 << 23):
         cache.prefetch(keys)
     tags = cache.export_tags()
@@ -61,7 +74,7 @@ def lookup_operands(row: dict[str, str]) -> tuple[polygemm.EmbeddingCache, list[
     for _ in range(8):
         keys = resident[draw(row["distribution"], len(resident), count)] + (torch.rand(count) >= float(row["hit_rate"]))
         keys[: int(count * float(row["invalid_rate"]))] = -1
-        batches.append(keys)
+        batches.append(keys.int() if row.get("key_type") == "i32" else keys)
     return cache, batches
 
 
@@ -69,36 +82,40 @@ def lookup_times(row: dict[str, str]) -> list[float]:
     """FBGEMM's time, ours on its tags, and ours through the cache."""
     cache, batches = lookup_operands(row)
     tags, out = cache.export_tags(), torch.empty_like(batches[0], dtype=torch.int32)
-    contenders: list[Callable[[Any], object]] = [
-        lambda keys: torch.ops.fbgemm.lxu_cache_lookup(keys, tags, -1, False, None, None, out),
-        lambda keys: polygemm.cache_lookup(keys, tags, out=out),
-        lambda keys: cache.lookup(keys, out),
-    ]
-    expected = torch.ops.fbgemm.lxu_cache_lookup(batches[0], tags, -1)
-    for contender in contenders:
+
+    def theirs(keys: Any) -> Any:
+        if tags.shape[1] == 1:
+            return torch.ops.fbgemm.direct_mapped_lxu_cache_lookup(keys, tags, -1, False, None)
+        assert tags.shape[1] == WAYS, f"FBGEMM serves only 1 or {WAYS} ways"
+        return torch.ops.fbgemm.lxu_cache_lookup(keys, tags, -1, False, None, None, out)
+
+    ours = [functools.partial(polygemm.cache_lookup, tags=tags, out=out), functools.partial(cache.lookup, out=out)]
+    # With one way, FBGEMM leaves the results of skipped keys unwritten.
+    expected = torch.where(batches[0] < 0, -1, theirs(batches[0]))
+    for contender in ours:
         out.fill_(-2)
         contender(batches[0])
         assert torch.equal(out, expected), f"a lookup differs from FBGEMM's for {row}"
-    return race(contenders, batches)
+    return race([theirs, *ours], batches)
 
 
 def lookups(workload: Path) -> None:
-    print(f"{'lookup, us':44} {'FBGEMM':>8} {'on its tags':>16} {'EmbeddingCache':>16}")
+    print(f"{'lookup, us':52} {'FBGEMM':>8} {'on its tags':>16} {'EmbeddingCache':>16}")
     ratios = []
     for row in csv.DictReader(workload.read_text().splitlines()):
         peer, *ours = lookup_times(row)
         ratios.append([peer / time for time in ours])
-        print(f"{','.join(row.values()):44} {peer:8.1f}", *(f"{time:9.1f} {peer / time:5.1f}x" for time in ours))
+        print(f"{','.join(row.values()):52} {peer:8.1f}", *(f"{time:9.1f} {peer / time:5.1f}x" for time in ours))
     print(
-        f"{'geometric mean':53}", *(f"{statistics.geometric_mean(each):15.2f}x" for each in zip(*ratios, strict=True))
+        f"{'geometric mean':61}", *(f"{statistics.geometric_mean(each):15.2f}x" for each in zip(*ratios, strict=True))
     )
 
 
 def fbgemm_step(table: Any, sets: int) -> Callable[[Any, int], object]:
     """FBGEMM's LRU populate and lookup, on a cache of its own."""
-    total = len(table)
+    total, dim = table.shape
     layout = (torch.tensor([0, total]), total, torch.zeros(total, dtype=torch.int32), torch.tensor([0]))
-    widths, rows = torch.tensor([0, DIM], dtype=torch.int32), table.new_zeros(sets * WAYS, DIM)
+    widths, rows = torch.tensor([0, dim], dtype=torch.int32), table.new_zeros(sets * WAYS, dim)
     tags, stamps = torch.full((sets, WAYS), -1), torch.zeros(sets, WAYS, dtype=torch.int64)
 
     def step(keys: Any, index: int) -> object:
@@ -113,16 +130,14 @@ def our_step(cache: polygemm.EmbeddingCache, keys: Any) -> object:
     return cache.lookup(keys)
 
 
-def steps() -> None:
+def steps(table: Any, sets: int, batch: int) -> None:
     """Prefetch plus lookup once the caches are full. FBGEMM writes every victim back, dirty or not."""
-    table, sets = torch.empty(50_000_000, DIM, dtype=torch.float16).normal_(), 312_500
-    print(f"\n{'prefetch and lookup, us':24} {'FBGEMM':>8} {'clean rows':>16} {'dirty rows':>16}")
     for distribution in ("uniform", "zipf"):
         theirs, samples = fbgemm_step(table, sets), []
         # No row ever changes its value, so the three caches can share one table.
         clean, dirty = polygemm.EmbeddingCache(table, sets), polygemm.EmbeddingCache(table, sets)
-        for index in range(200):
-            keys = draw(distribution, len(table), BATCH)
+        for index in range(10 * sets * WAYS // batch):
+            keys = draw(distribution, len(table), batch)
             works = [
                 functools.partial(theirs, keys, index),
                 *(functools.partial(our_step, c, keys) for c in (clean, dirty)),
@@ -130,26 +145,36 @@ def steps() -> None:
             samples.append([micros(work) for work in works])
             dirty.update(keys, table[keys])
         assert all(torch.equal(cache.gather(keys), table[keys]) for cache in (clean, dirty))
-        peer, *ours = (statistics.median(times) for times in zip(*samples[150:], strict=True))
-        print(f"{distribution:24} {peer:8.0f}", *(f"{time:9.0f} {peer / time:5.1f}x" for time in ours))
-    rows(clean, table)
+        peer, *ours = (statistics.median(times) for times in zip(*samples[len(samples) * 3 // 4 :], strict=True))
+        print(f"  step, {distribution:18} {peer:8.0f}", *(f"{time:9.0f} {peer / time:5.1f}x" for time in ours))
 
 
-def rows(cache: polygemm.EmbeddingCache, table: Any) -> None:
-    """The steps that move rows, beside PyTorch's on the table itself."""
-    batches = [draw("uniform", len(table), BATCH) for _ in range(2)]
+def rows(table: Any, sets: int, batch: int) -> None:
+    """The steps that move resident rows, beside PyTorch's on the table itself."""
+    cache, offsets = polygemm.EmbeddingCache(table, sets), torch.arange(0, batch + 1, 20)
+    batches = [draw("uniform", len(table), int(offsets[-1])) for _ in range(2)]
     for keys in batches:
         cache.prefetch(keys)
-    values, offsets = table[batches[0]], torch.arange(0, BATCH + 1, 20)
+    values = table[batches[0]]
     bag = functools.partial(torch.nn.functional.embedding_bag, mode="sum", include_last_offset=True)
     pairs: dict[str, list[Callable[[Any], object]]] = {
         "gather": [lambda keys: table.index_select(0, keys), cache.gather],
         "pool, 20 keys a bag": [lambda keys: bag(keys, table, offsets), lambda keys: cache.pool(keys, offsets)],
         "update": [lambda keys: table.index_copy_(0, keys, values), lambda keys: cache.update(keys, values)],
     }
-    print(f"\n{'resident rows, us':24} {'PyTorch':>8} {'polygemm':>9}")
     for name, contenders in pairs.items():
-        print(f"{name:24}", *(f"{time:8.0f} " for time in race(contenders, batches * 2)))
+        peer, ours = race(contenders, batches * 2)
+        print(f"  {name:24} {peer:8.1f} {ours:9.1f} {peer / ours:5.1f}x")
+
+
+def cycles() -> None:
+    print("\nA step is a prefetch and a lookup, beside FBGEMM's. The rest is beside PyTorch's on the table itself.")
+    print(f"{'us':26} {'peer':>8} {'polygemm':>16} {'with dirty rows':>16}")
+    for total, sets, batch, dim, dtype in STEPS:
+        print(f"{batch} keys, {sets} sets, {total} rows of {dim} {dtype}")
+        table = torch.empty(total, dim, dtype=dtype).normal_()
+        steps(table, sets, batch)
+        rows(table, sets, batch)
 
 
 def host_table() -> None:
@@ -190,14 +215,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("library", type=Path, help="fbgemm_gpu_tbe_cache.so")
     parser.add_argument("--workload", type=Path, default=Path(__file__).parent / "workloads/lookup.csv")
+    parser.add_argument("--only", choices=["lookups", "cycles", "host"], help="run one part")
     arguments = parser.parse_args()
     torch.ops.load_library(arguments.library)
     torch.set_default_device("cuda")
     torch.manual_seed(0)
     print(torch.cuda.get_device_name())
-    lookups(arguments.workload)
-    steps()
-    host_table()
+    parts: dict[str, Work] = {"lookups": lambda: lookups(arguments.workload), "cycles": cycles, "host": host_table}
+    for part in [parts[arguments.only]] if arguments.only else parts.values():
+        part()
 
 
 if __name__ == "__main__":

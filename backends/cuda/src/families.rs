@@ -3,33 +3,19 @@
 use polygemm_core::Registry;
 use polygemm_gpu::{Caps, Program, portable};
 
-use crate::{Backend, dense, sparse, streaming};
+use crate::{Backend, cache, dense, sparse, streaming};
 
 pub(crate) fn register(caps: &Caps, registry: &mut Registry<Backend>) {
     streaming::register(caps, registry);
-
-    // Dense products.
     dense::register(caps, registry);
-
-    // Block-sparse products.
     sparse::register(registry);
-
-    // Embedding caches.
+    cache::register(registry);
 }
 
 /// Programs that between them reach every kernel source that such a device runs, for compiling without one.
 pub fn programs(caps: &Caps) -> Vec<Program> {
-    let mut programs = portable::programs();
-    programs.extend(streaming::programs(caps));
-
-    // Dense products.
-    programs.extend(dense::programs(caps));
-
-    // Block-sparse products.
-    programs.extend(sparse::programs(caps));
-
-    // Embedding caches.
-
+    let own = [streaming::programs(caps), dense::programs(caps), sparse::programs(caps), cache::programs()];
+    let mut programs = [portable::programs(), own.concat()].concat();
     programs.sort_by_cached_key(Program::to_string);
     programs
 }

@@ -3,6 +3,7 @@
 //! It builds with no toolkit. At run time it needs the driver and NVRTC, and uses cuBLASLt if that is installed.
 
 mod api;
+mod cache;
 mod cublaslt;
 mod dense;
 mod driver;

@@ -118,7 +118,7 @@ pub(crate) fn long_keys(session: &Session<'_>) -> Result<(), Fault> {
     unsafe {
         KEYS.iter().try_for_each(|&key| stream.write_raw(start.add(2 * key as usize), &[0; 2]))?;
         let view = MatMut::from_raw(stream.device(), DType::F16, start.cast(), [table_rows, 1], [1, 1])?;
-        let mut cache = EmbeddingCache::foreign(stream, view, CacheConfig::new(1))?;
+        let mut cache = EmbeddingCache::foreign(stream, view, CacheConfig::new(1).ways(2))?;
         for (prefetched, expected) in [(1..2, [-1, 0]), (0..2, [1, 0])] {
             cache.prefetch(keys.slice(0..1, prefetched)?).run(stream)?;
             cache.lookup(keys, MatMut::new(&mut slots, [2])?).run(stream)?;

@@ -11,7 +11,7 @@ use polygemm_core::{Handle, MemoryKind, Result};
 
 use crate::{Driver, Gpu, Resident};
 
-/// The most workspace that a kernel may ask for. Larger problems go in panels.
+/// The most workspace that a product may ask for. Larger ones go in panels.
 pub const WORKSPACE_LIMIT: usize = 256 << 20;
 /// The size of [`Workspace::counters`].
 pub const COUNTER_BYTES: usize = 64 << 10;

@@ -54,9 +54,9 @@ impl Cache<'_> {
                 match dtype {
                     DType::F16 => slice::from_raw_parts(from.cast::<f16>(), len).convert_to_f32_slice(widened),
                     DType::Bf16 => slice::from_raw_parts(from.cast::<bf16>(), len).convert_to_f32_slice(widened),
-                    _ => widened.copy_from_slice(slice::from_raw_parts(from.cast(), len)),
+                    _ => {}
                 }
-                &*widened
+                if dtype == DType::F32 { slice::from_raw_parts(from.cast(), len) } else { &*widened }
             };
             sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
             summed += 1;

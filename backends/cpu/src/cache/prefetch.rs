@@ -112,7 +112,13 @@ impl Cache<'_> {
         while let Some(&Miss { set, .. }) = misses.get(start) {
             let end = start + misses[start..].iter().take_while(|miss| miss.set == set).count();
             for miss in misses.iter().skip(start + AHEAD).take(end - start) {
-                (0..ways).step_by(16).for_each(|way| fetch(at::<u32>(state.stamps, miss.set as usize * ways + way)));
+                let first = miss.set as usize * ways;
+                for slot in (first..first + ways).step_by(16) {
+                    fetch(at::<u32>(state.stamps, slot));
+                    fetch(at::<u32>(state.lows, slot));
+                }
+                fetch(at::<u8>(state.prints, first));
+                fetch(at::<u8>(state.dirty, first));
                 self.fetch_row(self.table_row(miss.key));
             }
             let (group, first, orders) = (&mut misses[start..end], set as usize * ways, &mut orders[..ways]);

@@ -1,10 +1,9 @@
 // What the steps that change the cache share: their workspace, and finding repeats among their keys.
 //
-// The workspace, which `portable/cache.rs` sizes, is a `Batch` and then arrays for `capacity` keys.
+// The workspace, which `portable/cache.rs` sizes, is the stamp of a prefetch and then arrays for `capacity` keys.
 
-typedef struct {
-  u32 refused, stamp;
-} Batch;
+// Whether the step has a bad key. The word is one of the workspace's counters, so the step ends by clearing it.
+#define REFUSED(p) (*ARRAY(u32, (p)->refused))
 
 // A distinct miss of a prefetch, in the list of its set.
 typedef struct {
@@ -12,10 +11,12 @@ typedef struct {
   u32 set, next;
 } Miss;
 
-// Links and table entries hold a key's position plus one, so that zero is none. The first three parts start as zeros.
-#define BATCH(p) ARRAY(Batch, (p)->workspace)
+// Links and table entries hold a key's position plus one, so that zero is none. `SEEN` and `LISTS` start as zeros.
+#define STAMP(p) (*ARRAY(u32, (p)->workspace))
 #define SEEN(p) ARRAY(u32, (p)->workspace + 256)
 #define LISTS(p) ARRAY(u32, (p)->workspace + 256 + (u64)(p)->capacity * 8)
+// An update has no lists, and marks there the positions whose rows it leaves out.
+#define LEFT_OUT(p) LISTS(p)
 #define NOTES(p) ARRAY(u32, (p)->workspace + 256 + (u64)(p)->capacity * 12)
 #define MISSES(p) ARRAY(uint4, (p)->workspace + 256 + (u64)(p)->capacity * 16)
 
@@ -30,12 +31,12 @@ DEVICE Miss load_miss(const CacheParams *p, u64 position) {
   return miss;
 }
 
-// Enters the key at `position` in a hash table that is at most half full. Gives the key's entry, and whether this
-// call made it.
-DEVICE bool enter_key(const CacheParams *p, u32 position, i64 key, u32 *entry) {
+// Enters the key at `position` in a hash table that is at most half full. Gives the key's entry, and what that held:
+// zero if this call made it.
+DEVICE u32 enter_key(const CacheParams *p, u32 position, i64 key, u32 *entry) {
   const u32 mask = 2 * p->capacity - 1;
   for (*entry = (u32)(hash_key(key) >> 32) & mask;; *entry = (*entry + 1) & mask) {
     const u32 holder = atomic_cas_u32(SEEN(p) + *entry, 0u, position + 1);
-    if (!holder || integer(&p->keys, holder - 1) == key) return !holder;
+    if (!holder || integer(&p->keys, holder - 1) == key) return holder;
   }
 }

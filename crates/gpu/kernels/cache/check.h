@@ -1,4 +1,5 @@
-// The first launch of a step that changes the cache: one bad key makes the others do nothing.
+// The first launch of a step that changes the cache: one bad key makes the others do nothing. It also clears the
+// workspace, which saves a launch.
 
 KERNEL(cache_check, CacheParams) {
   take_turn();
@@ -7,7 +8,11 @@ KERNEL(cache_check, CacheParams) {
     const i64 key = integer(&p.keys, i);
     if (key >= end) {
       raise_alarm(&p, p.unpinning ? BAD_SLOT : BAD_KEY, i, key);
-      BATCH(&p)->refused = 1;
+      REFUSED(&p) = 1;
     }
+  }
+  FOR_EACH(i, p.capacity) {
+    ARRAY(u64, SEEN(&p))[i] = 0;
+    LISTS(&p)[i] = 0;
   }
 }

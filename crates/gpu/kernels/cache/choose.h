@@ -58,8 +58,8 @@ DEVICE u64 next_victim(const CacheParams *p, u32 first, u64 from, u32 now, bool 
 KERNEL(cache_choose, CacheParams) {
   SHARED u32 sum;
   take_turn();
-  if (block_index() == 0 && thread_index() == 0 && !BATCH(&p)->refused) HEADER(&p)->prefetches++;
-  const u32 now = BATCH(&p)->stamp;
+  if (block_index() == 0 && thread_index() == 0 && !REFUSED(&p)) HEADER(&p)->prefetches++;
+  const u32 now = STAMP(&p);
   const bool pinned = HEADER(&p)->pinned, closed = HEADER(&p)->closed;
   u32 conflicts = 0;
   FOR_EACH(i, p.keys.len) {

@@ -2,7 +2,7 @@
 
 KERNEL(cache_pin, CacheParams) {
   take_turn();
-  if (BATCH(&p)->refused) return;
+  if (REFUSED(&p)) return;
   if (block_index() == 0 && thread_index() == 0) HEADER(&p)->pinned = 1;
   FOR_EACH(i, p.keys.len) {
     const i32 slot = find_slot(&p, integer(&p.keys, i));
@@ -13,7 +13,7 @@ KERNEL(cache_pin, CacheParams) {
 
 KERNEL(cache_unpin, CacheParams) {
   take_turn();
-  if (BATCH(&p)->refused) return;
+  if (REFUSED(&p)) return;
   FOR_EACH(i, p.keys.len) {
     const i64 slot = integer(&p.keys, i);
     if (slot < 0) continue;

@@ -3,8 +3,8 @@
 KERNEL(cache_probe, CacheParams) {
   SHARED u32 sums[2];
   take_turn();
-  const u32 stamp = (u32)HEADER(&p)->prefetches * 2 + 5, refused = BATCH(&p)->refused;
-  if (block_index() == 0 && thread_index() == 0) BATCH(&p)->stamp = stamp;
+  const u32 stamp = (u32)HEADER(&p)->prefetches * 2 + 5, refused = REFUSED(&p);
+  if (block_index() == 0 && thread_index() == 0) STAMP(&p) = stamp;
   u32 hits = 0, misses = 0;
   FOR_EACH(i, p.keys.len) {
     const i64 key = refused ? -1 : integer(&p.keys, i);
@@ -17,7 +17,7 @@ KERNEL(cache_probe, CacheParams) {
     } else if (key >= 0) {
       misses++;
       if (p.lfu) atomic_add_u64(ARRAY(u64, p.row_counts) + key, (u64)1);
-      listed = enter_key(&p, (u32)i, key, &entry);
+      listed = !enter_key(&p, (u32)i, key, &entry);
     }
     if (listed) {
       // Where there are more sets than lists, several sets share one.

@@ -6,6 +6,7 @@ KERNEL(cache_replace, CacheParams) {
   SHARED u32 sum;
   // It can take long, so its successor must not start early and hold the device's units meanwhile.
   wait_for_predecessor();
+  if (block_index() == 0 && thread_index() == 0) REFUSED(&p) = 0;
   u32 evictions = 0;
   FOR_EACH_TILE(first, p, p.keys.len) {
     const u64 i = first + thread_index();
@@ -25,7 +26,7 @@ KERNEL(cache_replace, CacheParams) {
         if (victim >= 0) ARRAY(u64, p.row_counts)[victim] = ARRAY(u64, p.slot_counts)[slot];
         ARRAY(u64, p.slot_counts)[slot] = ARRAY(u64, p.row_counts)[key];
       }
-      occupy(&p, slot, key, BATCH(&p)->stamp);
+      occupy(&p, slot, key, STAMP(&p));
     }
     make_copies(&p, &copies, p.unit, p.unit, &HEADER(&p)->write_backs);
     begin_copies(&copies);

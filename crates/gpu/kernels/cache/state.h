@@ -18,7 +18,7 @@ typedef struct {
   Operand table, keys, data, offsets, features;
   // The rest of `CacheParams`.
   Sets sets;
-  u64 workspace;
+  u64 workspace, refused;
   u32 capacity, ways, lfu, dtype, row_bytes, unit, tile, unpinning;
 } CacheParams;
 
@@ -117,17 +117,12 @@ DEVICE i32 confirm(const CacheParams *p, u32 first, u32 matches, i64 key) {
   return -1;
 }
 
-// The slot of a key that is below the table's end, or -1.
+// The slot of a key that is below the table's end, or -1. It reads aligned runs of prints. Those of other sets do no
+// harm, because a print and a low are the whole key.
 DEVICE i32 find_slot(const CacheParams *p, i64 key) {
   if (key < 0) return -1;
   const u32 first = set_of(p->sets, key) * p->ways, end = first + p->ways, print = print_of(key);
-  if (p->ways % 16) {
-    for (u32 slot = first; slot < end; slot++) {
-      if (ARRAY(u8, p->prints)[slot] == print && ARRAY(u32, p->lows)[slot] == (u32)key) return (i32)slot;
-    }
-    return -1;
-  }
-  for (u32 at = first; at < end; at += 32) {
+  for (u32 at = first & ~15u; at < end; at += 32) {
     GLOBAL const uint4 *prints = ARRAY(uint4, p->prints + at);
     const uint4 lower = prints[0], upper = prints[at + 16 < end];
     const u32 matches = equal_prints(lower, print) | (at + 16 < end ? equal_prints(upper, print) << 4 : 0);

@@ -1,25 +1,28 @@
 // Overwriting rows. Of repeated keys only the last moves its row.
 
-// Leaves the last position of each key in its entry. A key's note is that entry plus one, or zero.
+// Marks every position but the last of each key. When two positions of a key meet in its entry, the earlier one loses.
 KERNEL(cache_claim, CacheParams) {
   take_turn();
-  const u32 refused = BATCH(&p)->refused;
-  FOR_EACH(i, p.keys.len) {
-    const i64 key = refused ? -1 : integer(&p.keys, i);
-    u32 entry = ~0u;
-    if (key >= 0 && !enter_key(&p, (u32)i, key, &entry)) atomic_max_u32(SEEN(&p) + entry, (u32)i + 1);
-    NOTES(&p)[i] = entry + 1;
+  const u32 refused = REFUSED(&p);
+  FOR_EACH(turn, p.keys.len) {
+    // Late positions go first, so that most repeats lose at once.
+    const u32 mine = (u32)(p.keys.len - turn);
+    const i64 key = refused ? -1 : integer(&p.keys, mine - 1);
+    u32 entry, rival = key < 0 ? mine : enter_key(&p, mine - 1, key, &entry);
+    if (rival && rival < mine) rival = atomic_max_u32(SEEN(&p) + entry, mine);
+    if (rival) LEFT_OUT(&p)[(rival < mine ? rival : mine) - 1] = 1;
   }
 }
 
 KERNEL(cache_update, CacheParams) {
   SHARED Copies copies;
   take_turn();
+  if (block_index() == 0 && thread_index() == 0) REFUSED(&p) = 0;
   FOR_EACH_TILE(first, p, p.keys.len) {
     const u64 i = first + thread_index();
-    const u32 note = thread_index() < p.tile && i < p.keys.len ? NOTES(&p)[i] : 0;
+    const bool moves = thread_index() < p.tile && i < p.keys.len && !LEFT_OUT(&p)[i];
     begin_copies(&copies);
-    if (note && SEEN(&p)[note - 1] == i + 1) {
+    if (moves) {
       const i64 key = integer(&p.keys, i);
       const i32 slot = find_slot(&p, key);
       if (slot >= 0) ARRAY(u8, p.dirty)[slot] = 1;

@@ -13,7 +13,7 @@ use polygemm_core::{
 };
 
 use super::lookup::SETS;
-use crate::{Checked, Driver, Gpu, Grid, Program, Source, source};
+use crate::{Checked, Driver, Gpu, Grid, Program, Source, Workspace, source};
 
 /// A cache's state, [`CacheParams`] and the search of a set. It follows [`SETS`].
 pub const CACHE_STATE: Source = source!("cache/state.h");
@@ -35,8 +35,8 @@ const ROUND_BYTES: u64 = THREADS as u64 * 64;
 /// The blocks that a prefetch from host memory takes. They keep the bus busy, and leave the rest of the device to other
 /// streams.
 const HOST_BLOCKS: u64 = 16;
-/// The room for the `Batch` at the start of the workspace.
-const BATCH_BYTES: usize = 256;
+/// The room for a prefetch's stamp at the start of the workspace.
+const STAMP_BYTES: usize = 256;
 
 /// What a kernel's blocks divide among them.
 #[derive(Clone, Copy)]
@@ -75,14 +75,14 @@ const fn passes(step: CacheStep) -> &'static [Pass] {
     }
 }
 
-/// The bytes of a step's workspace, and how many of the first must be zero. `cache/batch.h` names the parts.
-const fn workspace(step: CacheStep, capacity: usize) -> (usize, usize) {
+/// The bytes of a step's workspace, if it takes one. `cache/batch.h` names the parts.
+const fn workspace(step: CacheStep, capacity: usize) -> Option<usize> {
     match step {
-        CacheStep::Prefetch => (BATCH_BYTES + 32 * capacity, BATCH_BYTES + 12 * capacity),
-        CacheStep::Update => (BATCH_BYTES + 16 * capacity, BATCH_BYTES + 8 * capacity),
-        CacheStep::Pin | CacheStep::Unpin => (BATCH_BYTES, BATCH_BYTES),
-        CacheStep::Pool => (8 * capacity, 0),
-        _ => (0, 0),
+        CacheStep::Prefetch => Some(STAMP_BYTES + 32 * capacity),
+        CacheStep::Update => Some(STAMP_BYTES + 12 * capacity),
+        CacheStep::Pin | CacheStep::Unpin => Some(0),
+        CacheStep::Pool => Some(8 * capacity),
+        _ => None,
     }
 }
 
@@ -110,6 +110,8 @@ pub struct CacheParams {
     args: CacheArgs,
     sets: Sets,
     workspace: u64,
+    /// The address of the word that says whether the step has a bad key.
+    refused: u64,
     /// The number of keys that the workspace is laid out for.
     capacity: u32,
     ways: u32,
@@ -132,6 +134,7 @@ impl CacheParams {
             args: *args,
             sets: Sets::new(problem.sets),
             workspace: 0,
+            refused: 0,
             capacity: (args.keys.len as u32).next_power_of_two(),
             ways: problem.ways,
             lfu: (problem.policy == Policy::Lfu).into(),
@@ -218,22 +221,26 @@ impl<D: Driver> Prepared<D> {
 
 impl<D: Driver> Kernel<Gpu<D>, CacheProblem> for Prepared<D> {
     fn workspace(&self) -> usize {
-        workspace(self.problem.step, self.problem.capacity as usize).0
+        workspace(self.problem.step, self.problem.capacity as usize).unwrap_or(0)
     }
 
     unsafe fn launch(&self, gpu: &Gpu<D>, stream: Handle, args: &CacheArgs) -> Result<()> {
         let params = CacheParams::new(&self.problem, args);
-        // SAFETY: the contract is the caller's, and the zeros lie inside the workspace.
+        let Some(bytes) = workspace(self.problem.step, params.capacity as usize) else {
+            // SAFETY: the contract is the caller's.
+            return unsafe { self.run_passes(gpu, stream, params) };
+        };
+        // SAFETY: the contract is the caller's, and the one counter that is used is cleared again.
         unsafe {
-            match workspace(self.problem.step, params.capacity as usize) {
-                (0, _) => self.run_passes(gpu, stream, params),
-                (bytes, zeros) => gpu.with_workspace(stream, bytes, |workspace| {
-                    if zeros > 0 {
-                        gpu.driver().fill(stream, workspace.data as *mut u8, 0, zeros)?;
-                    }
-                    self.run_passes(gpu, stream, CacheParams { workspace: workspace.data, ..params })
-                }),
-            }
+            gpu.with_workspace(stream, bytes, |Workspace { data, counters }| {
+                let params = CacheParams { workspace: data, refused: counters, ..params };
+                if bytes > 0 {
+                    return self.run_passes(gpu, stream, params);
+                }
+                // A step with no arrays to clear has no later pass that could clear the counter either.
+                self.run_passes(gpu, stream, CacheParams { capacity: 0, ..params })?;
+                gpu.driver().fill(stream, counters as *mut u8, 0, size_of::<u32>())
+            })
         }
     }
 }

@@ -1,0 +1,56 @@
+// An embedding cache's lookup.
+//
+// A multiprocessor can ask for one cache line in two cycles, so what counts is the number of requests. A hit takes two
+// through the prints. But the lows of up to 32 ways are one line, and in a table of up to 2^32 rows they are the keys.
+
+#ifdef WAYS
+// `LANES` threads read a set together, `LOWS` lows each.
+constexpr u32 LOWS = WAYS < 4 ? WAYS : 4, LANES = WAYS / LOWS;
+
+struct alignas(4 * LOWS) Lows {
+  u32 of[LOWS];
+};
+
+// The slot of the set from `first` on that holds a low other than zero, or -1. The whole warp calls it.
+DEVICE i32 slot_of_low(const CacheParams &p, u32 first, u32 low) {
+  const u32 member = threadIdx.x % LANES;
+  const u32 *share = (const u32 *)p.lows + LOWS * member;
+  Lows lows[LANES];
+  UNROLL
+  for (u32 owner = 0; owner < LANES; owner++) lows[owner] = *(const Lows *)(share + __shfl_sync(WARP, first, owner, LANES));
+  // A byte for each owner: its way plus one. A key has at most one way, so the group's bytes combine by an OR.
+  u32 ways[(LANES + 3) / 4] = {};
+  UNROLL
+  for (u32 owner = 0; owner < LANES; owner++) {
+    const u32 wanted = __shfl_sync(WARP, low, owner, LANES);
+    UNROLL
+    for (u32 at = 0; at < LOWS; at++) {
+      if (lows[owner].of[at] == wanted) ways[owner / 4] |= (LOWS * member + at + 1) << owner % 4 * 8;
+    }
+  }
+  u32 word = ways[0];
+  if constexpr (LANES == 8) {
+    word = (member < 4 ? ways[0] : ways[1]) | __shfl_xor_sync(WARP, member < 4 ? ways[1] : ways[0], 4);
+  }
+  UNROLL
+  for (u32 distance = 1; distance < LANES && distance < 4; distance *= 2) word |= __shfl_xor_sync(WARP, word, distance);
+  const u32 way = word >> member % 4 * 8 & 255;
+  return way ? (i32)(first + way - 1) : -1;
+}
+#endif
+
+KERNEL(cache_find_streaming, CacheParams) {
+  take_turn();
+  const Stream stream = {p.keys.address, p.data.address, p.keys.row, p.data.row, (i64)p.keys.len, (u32)p.keys.bytes};
+  for_each_key(stream, -1, [&](i64 position, i64 unchecked) {
+    const i64 key = checked_key(&p, position, unchecked);
+#ifdef WAYS
+    if (p.table.len <= 1ull << 32) {
+      // A skipped key searches set 0, which is cheaper than a branch. Only its print tells key 0 from an empty way.
+      const i32 slot = slot_of_low(p, key > 0 ? set_of(p.sets, key) * WAYS : 0, (u32)key);
+      if (key > 0) return slot;
+    }
+#endif
+    return find_slot(&p, key);
+  });
+}
