@@ -8,6 +8,9 @@ use polygemm_core::{
 use super::config::Engine;
 use crate::hopper::{Axis, Tensor};
 
+/// One tensor serves all the matrices of a pointer array: it begins here, and its batch axes span the address space.
+pub(super) const LIST_ORIGIN: u64 = 4096;
+
 /// A batch of matrices whose rows are the lines.
 #[derive(Clone, Copy)]
 pub(super) struct Lines {
@@ -72,12 +75,23 @@ impl Lines {
 
     /// The tensor whose box is `bytes` of each of `lines` lines.
     pub(super) fn tensor(&self, bytes: u64, lines: u64) -> Option<Tensor> {
-        let [outer, inner] = [0, 1].map(|axis| Axis::batch(self.batch[axis], self.layout.batch[axis]));
+        let [outer, inner] = if self.layout.indirect == 0 {
+            [0, 1].map(|axis| Axis::batch(self.batch[axis], self.layout.batch[axis]))
+        } else {
+            // `Place` in `pipeline.cuh` turns an address into a position on these.
+            let step = 16 / self.dtype.size() as i64;
+            [Axis::batch(1 << 23, step << 30), Axis::batch(1 << 30, step)]
+        };
         let (rows, size) = (Axis { len: self.count, stride: self.layout.row, boxed: lines as u32 }, self.dtype.size());
         let tensor = Tensor::new(size, self.len, bytes as u32 / size as u32, [rows, inner, outer])
-            .filter(|_| self.is_aligned() && self.layout.indirect == 0)?;
+            .filter(|_| self.is_aligned())?;
         // Fetching two cache lines at a time pays only along lines that are long and aligned.
         Some(if self.line_bytes() >= 2048 && self.stride_align() == 128 { tensor } else { tensor.with_short_fetches() })
+    }
+
+    /// Where the tensor begins, if the operand's argument is `address`.
+    pub(super) fn origin(&self, address: u64) -> u64 {
+        if self.layout.indirect == 0 { address } else { LIST_ORIGIN }
     }
 
     /// Bytes from one packed line to the next: whole cache lines, which are whole steps too.
