@@ -48,6 +48,18 @@ DEVICE u16 f32_to_bf16(float value) {
   return bits;
 }
 
+// Single instructions that are off by at most two units in the last place, and flush subnormals.
+#define HAS_QUICK_MATH
+DEVICE float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float quick_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 DEVICE u64 mul_hi_u64(u64 a, u64 b) { return __umul64hi(a, b); }
 DEVICE u64 atomic_add_u64(u64 *address, u64 value) { return atomicAdd(address, value); }
 DEVICE u32 atomic_add_u32(u32 *address, u32 value) { return atomicAdd(address, value); }

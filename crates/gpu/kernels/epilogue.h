@@ -86,13 +86,31 @@ DEVICE Real input_at(const Epilogue *e, const Targets *at, i64 i, i64 j) {
   return load_real(at->input, i * e->input.row + j * e->input.col, out_type(e));
 }
 
+// x times the normal distribution at x, and x times the logistic function of t.
+#if defined(HAS_QUICK_MATH) && IN_TYPE != F64
+DEVICE float times_normal(float x) {
+  // A minimax fit to the logarithm of the tail, which it gives to within 6e-8. It falls all the way to infinity.
+  const float terms[] = {2.13710828e-5f, -1.07366133e-4f, -3.07982729e-4f, 7.25831324e-3f,
+                         -5.26094027e-2f, -0.459178537f, -1.15110767f, -1};
+  float logarithm = -1.23944665e-6f;
+  UNROLL for (int i = 0; i < 8; i++) logarithm = fma(logarithm, fabs(x), terms[i]);
+  const float tail = quick_exp2(logarithm);
+  return x * (x < 0 ? tail : 1 - tail);
+}
+
+DEVICE float times_logistic(float x, float t) { return x * quick_reciprocal(1 + quick_exp2(t * -1.44269504f)); }
+#else
+DEVICE Real times_normal(Real x) { return REAL(0.5) * x * (1 + erf(x * REAL(0.70710678118654752))); }
+DEVICE Real times_logistic(Real x, Real t) { return x / (1 + exp(-t)); }
+#endif
+
 DEVICE Real activate(u32 activation, Real x) {
   if (activation == RELU) return x < 0 ? 0 : x;  // NaN fails the comparison, and so stays.
-  if (activation == GELU) return REAL(0.5) * x * (1 + erf(x * REAL(0.70710678118654752)));
+  if (activation == GELU) return times_normal(x);
   if (activation == 0) return x;
   // (1 + tanh(u)) / 2 is the logistic function of 2u, so both remaining activations are x times a logistic function.
   Real t = activation == SILU ? x : x * (REAL(1.5957691216057308) + REAL(0.071354816272600250) * x * x);
-  return x / (1 + exp(-t));
+  return times_logistic(x, t);
 }
 
 // The value to round and store, from a sum, the product of its row and column factors, and its input.
