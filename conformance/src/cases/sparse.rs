@@ -43,6 +43,15 @@ fn reach(suite: &mut Suite) {
             suite.describe("tiles", format!("bsr type=bf16 {} n={n} keep=80 {layout}", about(side, 100, 8200)));
         }
     }
+    for layout in &LAYOUTS[..2] {
+        // Dozens of tiles for each unit, some of them empty.
+        let short = matrix([16; 2], [3, 2]);
+        suite.describe("tiles", format!("bsr type=bf16 {short} n=24 batch=3000 keep=30 {layout} input=out beta=2"));
+    }
+    // A B that has to be copied before a copy engine can read it, whole and in panels.
+    suite.describe("reach", format!("bsr type=f16 {} n=69", about(32, 48, 80)));
+    let epilogue = "alpha=0.03125 input=out beta=2 right=f32";
+    suite.describe("tiles", format!("bsr type=f16 {} n=2201 keep=10 {epilogue}", about(32, 48, 4100)));
 }
 
 /// Blocks of any shape.

@@ -13,8 +13,8 @@ pub(super) const LIST_ORIGIN: u64 = 4096;
 
 /// A batch of matrices whose rows are the lines.
 #[derive(Clone, Copy)]
-pub(super) struct Lines {
-    pub(super) layout: Layout,
+pub(crate) struct Lines {
+    pub(crate) layout: Layout,
     pub(super) dtype: DType,
     pub(super) count: u64,
     pub(super) len: u64,
@@ -23,7 +23,7 @@ pub(super) struct Lines {
 }
 
 impl Lines {
-    pub(super) fn new(layout: Layout, dtype: DType, [count, len]: [u64; 2], batch: [u64; 2]) -> Self {
+    pub(crate) fn new(layout: Layout, dtype: DType, [count, len]: [u64; 2], batch: [u64; 2]) -> Self {
         let batch = [0, 1].map(|axis| if layout.batch[axis] == 0 && layout.indirect == 0 { 1 } else { batch[axis] });
         Self { layout, dtype, count, len, batch }
     }
@@ -68,7 +68,7 @@ impl Lines {
     }
 
     /// Whether TMA can walk any panel of these lines.
-    pub(super) fn suits_tma(&self) -> bool {
+    pub(crate) fn suits_tma(&self) -> bool {
         let (count, len) = (self.count.min(2), self.len.min(2));
         Self { count, len, batch: self.batch.map(|len| len.min(2)), ..*self }.tensor(128, 1).is_some()
     }
@@ -100,12 +100,12 @@ impl Lines {
     }
 
     /// Bytes of a packed copy.
-    pub(super) fn packed_bytes(&self) -> u64 {
+    pub(crate) fn packed_bytes(&self) -> u64 {
         self.total().saturating_mul(self.packed_pitch())
     }
 
     /// The packed copy.
-    pub(super) fn packed(&self) -> Self {
+    pub(crate) fn packed(&self) -> Self {
         let row = (self.packed_pitch() / self.dtype.size() as u64) as i64;
         let [outer, inner] = self.batch.map(|len| len as i64);
         let matrix = self.count as i64 * row;

@@ -7,12 +7,12 @@
 mod config;
 mod cost;
 mod divisor;
-mod lines;
+pub(crate) mod lines;
 mod multiply;
 mod panels;
 mod plan;
 mod reduce;
-mod repack;
+pub(crate) mod repack;
 mod room;
 mod schedule;
 
@@ -26,8 +26,8 @@ use polygemm_gpu::{Caps, Program, Source, source};
 use self::{
     config::{Config, Engine},
     lines::Feed,
-    plan::Plan,
 };
+pub(crate) use self::plan::{Plan, Prepared};
 use crate::{Backend, hopper::is_hopper, streaming};
 
 const DIVISOR: Source = source!("dense/divisor.cuh");
@@ -73,6 +73,12 @@ fn offers(engine: Engine, caps: &Caps, product: &Product) -> Vec<Offer<Plan>> {
         }
     }
     offers
+}
+
+/// The plan that is expected to be fastest, with its microseconds.
+pub(crate) fn fastest(caps: &Caps, product: &Product) -> Option<(f64, Plan)> {
+    let best = Engine::on(caps).filter_map(|engine| plans(engine, caps, product).into_iter().next());
+    best.min_by(|a, b| a.0.total_cmp(&b.0))
 }
 
 struct Dense(Engine);

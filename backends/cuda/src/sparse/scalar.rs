@@ -3,8 +3,8 @@
 use std::fmt;
 
 use polygemm_core::{
-    DType, Family, Kernel, Offer, Request, Result,
-    ops::{BsrProblem, Layout},
+    Family, Kernel, Offer, Request, Result,
+    ops::BsrProblem,
 };
 use polygemm_gpu::{
     Caps, Program, Source,
@@ -13,7 +13,7 @@ use polygemm_gpu::{
 };
 
 use super::{
-    SHARED_RATE, TARGETS, WARP, is_k_major, launch_cycles, ranked,
+    SHARED_RATE, TARGETS, WARP, is_k_major, launch_cycles, ranked, vector,
     runs::{Prepared, RUNS, Tile},
 };
 use crate::Backend;
@@ -35,12 +35,6 @@ impl fmt::Display for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "rows={},own={},across={},warps={}", self.rows, self.own, self.across, self.warps)
     }
-}
-
-/// The most elements that one access can take from rows of this layout, if it has to divide `len`.
-fn vector(layout: &Layout, dtype: DType, len: u64) -> u32 {
-    let aligned = if layout.col == 1 { layout.line_align(dtype) / dtype.size() as u32 } else { 1 };
-    1 << (len | u64::from(aligned)).trailing_zeros()
 }
 
 impl Config {
