@@ -128,13 +128,14 @@ pub(super) struct Feed {
 impl Feed {
     /// For A and B.
     pub(super) fn of(product: &Product, engine: Engine) -> [Self; 2] {
-        // The matrix instructions transpose only 16-bit elements; the triple kernel makes its own.
-        let transposes = product.dtype.is_half() || engine == Engine::Triple;
+        // The matrix instructions transpose only 16-bit elements; the triple kernel makes its own, and f64 needs no help.
+        let picked = product.dtype.is_half() || product.dtype == DType::F64;
+        let transposes = picked || engine == Engine::Triple;
         Lines::along_k(product).map(|lines| {
             let mn_major = transposes && lines.layout.col != 1 && lines.layout.row == 1;
             let lines = if mn_major { lines.transposed() } else { lines };
             let shifted =
-                engine == Engine::Mma && product.dtype.is_half() && lines.layout.col == 1 && !lines.is_aligned();
+                engine == Engine::Mma && picked && lines.layout.col == 1 && !lines.is_aligned();
             let direct = if engine == Engine::Mma { lines.is_aligned() || shifted } else { lines.suits_tma() };
             let awkward = if engine == Engine::Mma { shifted } else { direct && lines.stride_align() < 64 };
             Self { mn_major, repacked: !direct, awkward }

@@ -45,8 +45,14 @@ fn plans(engine: Engine, caps: &Caps, product: &Product) -> Vec<(f64, Plan)> {
     if !engine.serves(product) {
         return Vec::new();
     }
-    let feeds = Feed::of(product, engine);
-    let plans = Config::all(engine, caps, product, feeds).filter_map(|config| Plan::new(caps, product, config, feeds));
+    // The f32 kernel's tiles have 128 rows, and it is bound by arithmetic even where few of them exist.
+    let is_flat = engine == Engine::Triple && product.m <= 64 && product.n > 64;
+    let plans = [false].into_iter().chain(is_flat.then_some(true)).flat_map(|turned| {
+        let product = if turned { product.transposed() } else { *product };
+        let feeds = Feed::of(&product, engine);
+        let configs = Config::all(engine, caps, &product, feeds).map(move |config| Config { turned, ..config });
+        configs.filter_map(move |config| Plan::new(caps, &product, config, feeds))
+    });
     let mut plans: Vec<_> = plans.map(|plan| (cost::estimate(caps, &plan), plan)).collect();
     plans.sort_by(|a, b| a.0.total_cmp(&b.0));
     plans
@@ -122,6 +128,7 @@ pub(crate) fn programs(caps: &Caps) -> Vec<Program> {
         sample(DType::Bf16, 64, [197, 197, 63]),
         sample(DType::I8, 1, [128, 128, 65536]),
         sample(DType::F32, 1, [2048; 3]),
+        sample(DType::F64, 1, [130, 67, 9001]),
         Product { math: Math::Tf32, ..sample(DType::F32, 1, [2048; 3]) },
     ];
     let best = |engine| samples.iter().filter_map(move |product| offers(engine, caps, product).into_iter().next());

@@ -85,6 +85,7 @@ impl Prepared {
         let (feeds, [a_bytes, b_bytes, sums_bytes]) = (multiply.feeds, panels.bytes);
         let (packed, sums, parts_of_k) =
             ([workspace, workspace + a_bytes], workspace + a_bytes + b_bytes, panels.counts()[K]);
+        let args = &if multiply.config.turned { args.transposed() } else { *args };
         // What each packed operand is a copy of.
         let mut held = [None; 2];
         for position in panels.positions() {
