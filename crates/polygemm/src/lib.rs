@@ -56,3 +56,8 @@ pub use runtime::{
     stream::Stream,
 };
 pub use view::{Dyn, MatMut, MatRef, Storage, StorageMut, View};
+
+/// The examples in the manual run as tests.
+#[cfg(doctest)]
+#[doc = concat!(include_str!("../../../README.md"), include_str!("../../../docs/rust.md"))]
+struct Manual;
