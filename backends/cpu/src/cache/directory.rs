@@ -197,7 +197,7 @@ impl<'a> Cache<'a> {
                 for slot in range.filter_map(|index| usize::try_from(integer(&self.args.keys, index)).ok()) {
                     let pins = AtomicU32::from_ptr(at(self.args.state.pins, slot));
                     // A slot without a pin stays as it is.
-                    let _ = pins.fetch_update(Relaxed, Relaxed, |pins| pins.checked_sub(1));
+                    let _ = pins.try_update(Relaxed, Relaxed, |pins| pins.checked_sub(1));
                 }
             }
         });

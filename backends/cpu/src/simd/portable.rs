@@ -49,7 +49,7 @@ impl Isa for Portable {
             if bytes == 16 {
                 return Self::load(from);
             }
-            V::new(array::from_fn(|i| if 4 * i < bytes { from.cast::<i32>().add(i).read_unaligned() } else { 0 }))
+            V::from_array(array::from_fn(|i| if 4 * i < bytes { from.cast::<i32>().add(i).read_unaligned() } else { 0 }))
         }
         fn store_words(to: *mut u8, v: V, bytes: usize) {
             if bytes == 16 {
@@ -103,7 +103,7 @@ impl Isa for Portable {
         }
 
         fn spread<T>(from: *const u8, count: usize) -> V {
-            V::new(match size_of::<T>() {
+            V::from_array(match size_of::<T>() {
                 1 => cast::<_, [i8; 4]>(padded::<4>(from, count)).map(i32::from),
                 _ => cast::<_, [i16; 4]>(padded::<8>(from, 2 * count)).map(i32::from),
             })

@@ -44,7 +44,7 @@ impl<'a> Cache<'a> {
         for_each(placement.len, |place| cache.tags[place].store(-1, Relaxed));
         for_each(offered, |number| {
             let (key, has_room) = (2 * number as i64, |way: u8| (u32::from(way) < lookup.ways).then_some(way + 1));
-            if let Ok(way) = occupied[cache.set(key)].fetch_update(Relaxed, Relaxed, has_room) {
+            if let Ok(way) = occupied[cache.set(key)].try_update(Relaxed, Relaxed, has_room) {
                 cache.tag(cache.set(key), way.into()).store(key, Relaxed);
                 cache.kept[number].store(true, Relaxed);
             }
