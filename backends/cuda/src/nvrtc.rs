@@ -105,6 +105,8 @@ impl Nvrtc {
             .map(String::from)
             .into_iter()
             .chain([format!("--gpu-architecture={architecture}")])
+            // NVRTC's own cache would keep a second copy of what is in ours.
+            .chain((self.version >= [12, 9]).then(|| "--no-cache".into()))
             .map(terminated)
             .collect();
         let (options, f): (Vec<_>, _) = (options.iter().map(|option| option.as_ptr()).collect(), &self.functions);

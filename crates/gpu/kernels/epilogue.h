@@ -68,6 +68,15 @@ DEVICE Real load_real(u64 address, i64 index, u32 type) {
 #endif
 }
 
+// An element of A or B.
+DEVICE Sum load_operand(u64 address, i64 index) {
+#if IN_TYPE == I8
+  return AT(const i8, address, index);
+#else
+  return load_real(address, index, IN_TYPE);
+#endif
+}
+
 // alpha * left[i]
 DEVICE Real row_factor(const Epilogue *e, const Targets *at, i64 i) {
   if (!CHOICE(HAS_LEFT, e->left.address != 0)) return SCALAR(e, 0);

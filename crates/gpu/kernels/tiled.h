@@ -12,14 +12,6 @@
 #define UNROLL_TERMS _Pragma("unroll 8")
 #endif
 
-DEVICE Sum load_operand(u64 address, i64 index) {
-#if IN_TYPE == I8
-  return AT(const i8, address, index);
-#else
-  return load_real(address, index, IN_TYPE);
-#endif
-}
-
 // Fills `tile[term][line]` for `width` lines, of which the first `lines` exist; what does not exist becomes zero.
 // `term_at` holds each term's offset. Neighbouring threads read along the contiguous axis.
 DEVICE void stage(LOCAL Sum *tile, int width, u64 address, i64 line_stride, i64 lines, LOCAL const i64 *term_at,

@@ -117,7 +117,12 @@ impl fmt::Display for Config {
 
 impl Config {
     /// Every setting that is not plainly wasteful.
-    pub(super) fn all(engine: Engine, caps: &Caps, product: &Product, feeds: [Feed; 2]) -> impl Iterator<Item = Self> + use<> {
+    pub(super) fn all(
+        engine: Engine,
+        caps: &Caps,
+        product: &Product,
+        feeds: [Feed; 2],
+    ) -> impl Iterator<Item = Self> + use<> {
         let (units, steps) = (u64::from(caps.units), product.k.div_ceil(128 / product.dtype.size() as u64));
         let is_heavy =
             product.out.is_scaled() || !matches!(product.out.activation, Activation::None | Activation::Relu);

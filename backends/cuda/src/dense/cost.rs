@@ -147,7 +147,8 @@ pub(super) fn estimate(caps: &Caps, plan: &Plan) -> f64 {
 
 /// Whether a plan that takes `time` on Hopper is expected to beat cuBLASLt.
 pub(super) fn beats_vendor(product: &Product, plan: &Plan, time: f64) -> bool {
-    let (Product { dtype, m, n, k, batch, out, .. }, feeds) = (*product, Feed::of(product, plan.multiply.config.engine));
+    let (Product { dtype, m, n, k, batch, out, .. }, feeds) =
+        (*product, Feed::of(product, plan.multiply.config.engine));
     let [a, b] = Feed::lines(feeds, product);
     let written = Lines::new(out.layout, out.dtype, [m, n], batch);
     let bytes = [a, b, written].iter().map(|lines| lines.total() as f64 * lines.line_bytes() as f64).sum::<f64>();

@@ -134,8 +134,7 @@ impl Feed {
         Lines::along_k(product).map(|lines| {
             let mn_major = transposes && lines.layout.col != 1 && lines.layout.row == 1;
             let lines = if mn_major { lines.transposed() } else { lines };
-            let shifted =
-                engine == Engine::Mma && picked && lines.layout.col == 1 && !lines.is_aligned();
+            let shifted = engine == Engine::Mma && picked && lines.layout.col == 1 && !lines.is_aligned();
             let direct = if engine == Engine::Mma { lines.is_aligned() || shifted } else { lines.suits_tma() };
             let awkward = if engine == Engine::Mma { shifted } else { direct && lines.stride_align() < 64 };
             Self { mn_major, repacked: !direct, awkward }

@@ -23,11 +23,11 @@ use polygemm_core::{
 };
 use polygemm_gpu::{Caps, Program, Source, source};
 
+pub(crate) use self::plan::{Plan, Prepared};
 use self::{
     config::{Config, Engine},
     lines::Feed,
 };
-pub(crate) use self::plan::{Plan, Prepared};
 use crate::{Backend, hopper::is_hopper, streaming};
 
 const DIVISOR: Source = source!("dense/divisor.cuh");

@@ -218,7 +218,10 @@ impl Multiply {
         if self.store_line > 0 {
             let batch = if self.partial { [config.splits, panel.count()] } else { panel.batch };
             let written = Lines::new(panel.out.layout, panel.out.dtype, [panel.m, panel.n], batch);
-            out = written.tensor(self.store_line, 16).expect(WALKABLE).at(gpu.driver(), written.origin(args.out as u64))?;
+            out = written
+                .tensor(self.store_line, 16)
+                .expect(WALKABLE)
+                .at(gpu.driver(), written.origin(args.out as u64))?;
         }
         let streams = panel.count() * panel.m * panel.n * panel.out.dtype.size() as u64 > 2 * gpu.caps().cache_bytes;
         let params = PipelineParams { operands, out, rest, streams: streams.into(), reserved: [0; 6] };

@@ -80,7 +80,13 @@ impl Prepared {
     /// # Safety
     ///
     /// As for [`Kernel::launch`], and `workspace` has the size that the panels need.
-    pub(crate) unsafe fn launch_in(&self, gpu: &Backend, stream: Handle, args: &ProductArgs, workspace: u64) -> Result<()> {
+    pub(crate) unsafe fn launch_in(
+        &self,
+        gpu: &Backend,
+        stream: Handle,
+        args: &ProductArgs,
+        workspace: u64,
+    ) -> Result<()> {
         let Plan { panels, multiply } = &self.plan;
         let (feeds, [a_bytes, b_bytes, sums_bytes]) = (multiply.feeds, panels.bytes);
         let (packed, sums, parts_of_k) =

@@ -184,7 +184,8 @@ impl Kernel<Backend, BsrProblem> for Prepared {
             })?;
             let Some(mend) = &self.mend else { return Ok(()) };
             let (probe_count, probes) = (probes.bytes() as u32 / 4, probes.address());
-            let params = MendParams { product: ProductParams::new(product, args), indices, probes, probe_count, panels };
+            let params =
+                MendParams { product: ProductParams::new(product, args), indices, probes, probe_count, panels };
             gpu.launch(mend, stream, grid(panels * product.count() as u32), &params)
         }
     }
@@ -198,7 +199,8 @@ mod tests {
     fn a_column_that_any_row_lacks_is_lacked_by_a_probe() {
         for (seed, share) in (0..40).zip([0.1, 0.5, 0.9, 0.99].into_iter().cycle()) {
             let (crow, col) = pattern(seed, [30, 50], share);
-            let lacks = |row: u32, column| !col[crow[row as usize] as usize..crow[row as usize + 1] as usize].contains(&column);
+            let lacks =
+                |row: u32, column| !col[crow[row as usize] as usize..crow[row as usize + 1] as usize].contains(&column);
             let probes = probes(&crow, &col, 50);
             for column in 0..50 {
                 assert_eq!(probes.iter().any(|&row| lacks(row, column)), (0..30).any(|row| lacks(row, column)));

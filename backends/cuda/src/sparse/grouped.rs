@@ -89,9 +89,18 @@ impl Tensors {
         let Product { dtype, m, n, k, a, b, out, .. } = problem.product;
         let [terms, panel] = [shape.depth, 128].map(|bytes| bytes / dtype.size() as u32);
         let paired = 1 + u32::from(shape.has_paired_rows(problem));
-        let rows = Axis { len: (problem.block_m / paired).into(), stride: a.row * i64::from(paired), boxed: shape.strip / paired };
+        let rows = Axis {
+            len: (problem.block_m / paired).into(),
+            stride: a.row * i64::from(paired),
+            boxed: shape.strip / paired,
+        };
         let blocks = Axis { len: problem.blocks.into(), stride: a.batch[1], boxed: 1 };
-        let values = Tensor::new(dtype.size(), u64::from(problem.block_k) * u64::from(paired), terms * paired, [rows, blocks, Axis::UNIT])?;
+        let values = Tensor::new(
+            dtype.size(),
+            u64::from(problem.block_k) * u64::from(paired),
+            terms * paired,
+            [rows, blocks, Axis::UNIT],
+        )?;
         let dense = if is_k_major(problem) {
             batch_of(problem, dtype, b.transposed(), [n, k], [copied_columns(problem, shape), terms * shape.joined()])
         } else if has_panel_axis(problem) {
@@ -296,7 +305,7 @@ impl Prepared {
         Ok(Self {
             function,
             problem: *problem,
-shape,
+            shape,
             tensors,
             schedule,
             stages,

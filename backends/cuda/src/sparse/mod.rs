@@ -88,7 +88,8 @@ fn overlapped(first: f64, second: f64) -> f64 {
 fn operand_bytes(problem: &BsrProblem) -> f64 {
     let blocks = f64::from(problem.blocks) * f64::from(problem.block_k);
     let columns = problem.n as f64 * problem.count() as f64;
-    let read = (blocks * f64::from(problem.block_m) + blocks.min(problem.k as f64) * columns) * problem.dtype.size() as f64;
+    let read =
+        (blocks * f64::from(problem.block_m) + blocks.min(problem.k as f64) * columns) * problem.dtype.size() as f64;
     read + problem.m as f64 * columns * problem.out.dtype.size() as f64
 }
 
@@ -144,4 +145,6 @@ fn common_defines(problem: &BsrProblem) -> Vec<(&'static str, i64)> {
     defines.extend(Epilogue::defines(&problem.out));
     defines
 }
-fn knob(name: &str, default: u32) -> u32 { std::env::var(format!("BSR_{name}")).map_or(default, |v| v.parse().unwrap()) }
+fn knob(name: &str, default: u32) -> u32 {
+    std::env::var(format!("BSR_{name}")).map_or(default, |v| v.parse().unwrap())
+}

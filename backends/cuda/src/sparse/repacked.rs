@@ -28,7 +28,11 @@ pub(super) struct Repacked;
 /// The first `n` columns of B, as lines along the axis on which its elements are nearer.
 fn lines(problem: &BsrProblem, n: u64) -> Lines {
     let Product { dtype, k, batch, b, .. } = problem.product;
-    if is_k_major(problem) { Lines::new(b.transposed(), dtype, [n, k], batch) } else { Lines::new(b, dtype, [k, n], batch) }
+    if is_k_major(problem) {
+        Lines::new(b.transposed(), dtype, [n, k], batch)
+    } else {
+        Lines::new(b, dtype, [k, n], batch)
+    }
 }
 
 /// The product of a copy of `n` columns.
@@ -75,7 +79,12 @@ impl Family<Backend, BsrProblem> for Repacked {
         offers(gpu.caps(), problem)
     }
 
-    fn prepare(&self, gpu: &Backend, request: &Request<'_, BsrProblem>, shape: Shape) -> Result<Box<dyn Kernel<Backend, BsrProblem>>> {
+    fn prepare(
+        &self,
+        gpu: &Backend,
+        request: &Request<'_, BsrProblem>,
+        shape: Shape,
+    ) -> Result<Box<dyn Kernel<Backend, BsrProblem>>> {
         let (problem, width) = (*request.problem, width(request.problem).expect("it was offered"));
         let kernel = |n| grouped::Prepared::new(gpu, &Request { problem: &packed(&problem, n), ..*request }, shape);
         let rest = Some(problem.n % width).filter(|&rest| rest > 0).map(kernel).transpose()?;

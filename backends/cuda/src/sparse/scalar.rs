@@ -2,10 +2,7 @@
 
 use std::fmt;
 
-use polygemm_core::{
-    Family, Kernel, Offer, Request, Result,
-    ops::BsrProblem,
-};
+use polygemm_core::{Family, Kernel, Offer, Request, Result, ops::BsrProblem};
 use polygemm_gpu::{
     Caps, Program, Source,
     params::{EPILOGUE, PRODUCT},
@@ -13,8 +10,9 @@ use polygemm_gpu::{
 };
 
 use super::{
-    SHARED_RATE, TARGETS, WARP, is_k_major, launch_cycles, ranked, vector,
+    SHARED_RATE, TARGETS, WARP, is_k_major, launch_cycles, ranked,
     runs::{Prepared, RUNS, Tile},
+    vector,
 };
 use crate::Backend;
 

@@ -70,7 +70,8 @@ impl Shape {
             if index > 0 && strip < 64 {
                 break;
             }
-            let held = [(2, 128, 128), (2, 256, 128), (2, 256, 64), (3, 192, 128), (3, 384, 64)].map(|(w, c, s)| (true, w, c, s));
+            let held = [(2, 128, 128), (2, 256, 128), (2, 256, 64), (3, 192, 128), (3, 384, 64)]
+                .map(|(w, c, s)| (true, w, c, s));
             let own = [(3, 128, 256), (2, 128, 256), (3, 256, 128), (3, 64, 512), (2, 64, 256), (2, 192, 128)]
                 .map(|(w, c, s)| (false, w, c, s));
             for (held, warpgroups, columns, step) in held.into_iter().chain(own) {
@@ -90,8 +91,10 @@ impl Shape {
             } else {
                 shape.held || readable && shape.strips % shape.warpgroups == 0 && shape.own_strips() * shape.tiles <= 96
             };
-            let whole_lines = is_k_major(problem) || (shape.columns as usize * problem.dtype.size()).is_multiple_of(128);
-            fits && whole_lines && shape.held_registers() + 32 <= shape.registers()[0]
+            let whole_lines =
+                is_k_major(problem) || (shape.columns as usize * problem.dtype.size()).is_multiple_of(128);
+            fits && whole_lines
+                && shape.held_registers() + 32 <= shape.registers()[0]
                 && u64::from(shape.strips) <= shape.all_strips(problem)
         });
         shapes
@@ -180,7 +183,10 @@ impl Shape {
         let absent =
             (1.0 - density.min(1.0)).powf((whole / twins).max(1.0)) * (1.0 - density.min(1.0) * (strips - whole));
         // Grouping makes them share a little more than chance would.
-        Load { tiles: places * (1.0 - absent.powf(0.88 * f64::from(self.joined()))).max(density), units: places * density * strips }
+        Load {
+            tiles: places * (1.0 - absent.powf(0.88 * f64::from(self.joined()))).max(density),
+            units: places * density * strips,
+        }
     }
 
     /// As many stages as can be had of a size that most steps fit into. A fuller step is split.
@@ -227,7 +233,8 @@ impl Shape {
     pub fn item_cycles(self, problem: &BsrProblem, [strips, tiles, units]: [f64; 3], rate: f64) -> f64 {
         let out_bytes = strips * f64::from(self.strip * self.columns) * problem.out.dtype.size() as f64;
         let filled = (problem.n as f64 / f64::from(self.columns)).min(1.0);
-        let (tile_bytes, unit_bytes) = (tiles * filled * f64::from(self.tile_bytes()), units * f64::from(self.unit_bytes()));
+        let (tile_bytes, unit_bytes) =
+            (tiles * filled * f64::from(self.tile_bytes()), units * f64::from(self.unit_bytes()));
         let traffic = ((tile_bytes + unit_bytes / f64::from(self.cluster) + out_bytes) / rate)
             .max((tile_bytes + unit_bytes) / SOLE_RATE);
         let steps = tiles / f64::from(self.tiles) + 0.5;

@@ -199,7 +199,9 @@ mod tests {
             let (header, rest) = record.split_at((shape.leading_words() - shape.tiles) as usize);
             let (tiles, units) = rest.split_at(shape.tiles as usize);
             let count = |words: &[u32]| words.iter().filter(|&&word| word != NONE).count() as u32;
-            assert!(count(tiles) * shape.joined() * shape.tile_bytes() + count(units) * shape.unit_bytes() <= stage_bytes);
+            assert!(
+                count(tiles) * shape.joined() * shape.tile_bytes() + count(units) * shape.unit_bytes() <= stage_bytes
+            );
             let (mut next, own) = (0, shape.own_strips());
             for turn in 0..shape.tiles * shape.strips {
                 let (tile, slot, bits) = if shape.held {
@@ -218,7 +220,7 @@ mod tests {
                 };
                 if bits & 1 == 1 {
                     let term = tiles[(tile - tile % shape.joined()) as usize] + tile % shape.joined() * shape.depth / 2;
- found.push([tops[slot as usize], term, units[next as usize]]);
+                    found.push([tops[slot as usize], term, units[next as usize]]);
                     next += 1;
                 }
             }
@@ -259,7 +261,8 @@ mod tests {
     fn items_go_panel_by_panel_and_end_with_the_fastest() {
         let group = |first| (Item { first, steps: 1, ..Item::default() }, 900 - u64::from(first));
         let items = Records { words: Vec::new(), record_words: 0, groups: (0..2).map(group).collect() }.items(4, 2);
-        let order: Vec<_> = items.iter().take_while(|item| item.steps > 0).map(|item| 10 * item.panel + item.first).collect();
+        let order: Vec<_> =
+            items.iter().take_while(|item| item.steps > 0).map(|item| 10 * item.panel + item.first).collect();
         assert_eq!((order, items.len()), (vec![0, 1, 10, 11, 20, 30, 21, 31], 9));
     }
 }
