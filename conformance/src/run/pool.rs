@@ -302,7 +302,7 @@ impl<'a> Pool<'a> {
                 continue;
             };
             let problem = match message {
-                Some(Message::Fatal(reason)) => Some(reason).filter(|_| leaving[worker].ready),
+                Some(Message::Fatal(reason)) => leaving[worker].ready.then_some(reason),
                 Some(_) => continue,
                 None => leaving[worker]
                     .process

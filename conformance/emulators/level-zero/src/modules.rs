@@ -47,7 +47,7 @@ fn swapped(spirv: &[u8]) -> Vec<u8> {
 
 /// Whether a module declares the capability `Float64`. Capabilities come right after the header's five words.
 fn uses_f64(spirv: &[u8]) -> bool {
-    let instructions = spirv.get(20..).unwrap_or_default().chunks_exact(8);
+    let instructions = spirv.get(20..).unwrap_or_default().as_chunks::<8>().0.iter();
     instructions.take_while(|instruction| instruction[..4] == [17, 0, 2, 0]).any(|it| it[4..] == [10, 0, 0, 0])
 }
 

@@ -239,7 +239,7 @@ impl<'a> Epilogue<'a> {
 
     /// The views that the epilogue reads.
     pub(super) fn sources(&self) -> impl Iterator<Item = (&'static str, &Raw<'a>)> {
-        let input = if let Addend::View(view) = &self.input { Some(view).filter(|_| self.beta != 0.0) } else { None };
+        let input = if let Addend::View(view) = &self.input { (self.beta != 0.0).then_some(view) } else { None };
         let all = [("input", input), ("left_alpha", self.left.as_ref()), ("right_alpha", self.right.as_ref())];
         all.into_iter().filter_map(|(name, view)| Some((name, view?)))
     }
