@@ -48,7 +48,7 @@ fn a_device_that_admits_one_process_is_tested_by_that_one() {
     let started = Cell::new(0);
     let worker =
         || if started.replace(started.get() + 1) == 0 { worker_command(Flaw::Sound) } else { Command::new("false") };
-    let options = Options { jobs: 3.try_into().ok(), max_work: Some(1 << 12), ..filtered(&["random/gemm"]) };
+    let options = Options { jobs: 3.try_into().ok(), max_work: Some(1 << 16), ..filtered(&["random/gemm"]) };
     let report = polygemm_conformance::run(&options, &worker, &mut ()).unwrap();
     assert!(report.success && started.get() > 1, "{} workers\n{}", started.get(), complaints(&report));
 }
