@@ -170,6 +170,7 @@ macro_rules! within {
 
 impl Runtime for Cuda {
     const ASYNCHRONOUS: bool = true;
+    const GRAPHS: bool = true;
 
     unsafe fn allocate(&self, stream: Handle, kind: MemoryKind, bytes: usize) -> Result<*mut u8> {
         bury();

@@ -26,6 +26,7 @@ pub(crate) fn is_ours(stream: Handle) -> bool {
 
 impl Runtime for Rocm {
     const ASYNCHRONOUS: bool = true;
+    const GRAPHS: bool = true;
 
     unsafe fn allocate(&self, stream: Handle, kind: MemoryKind, bytes: usize) -> Result<*mut u8> {
         graphs::bury();

@@ -65,6 +65,8 @@ pub struct DeviceInfo {
 pub trait Runtime: Send + Sync + 'static {
     /// Whether work is queued on streams. If not, every call finishes before it returns and gets a null stream.
     const ASYNCHRONOUS: bool;
+    /// Whether the five methods for graphs are implemented.
+    const GRAPHS: bool = false;
 
     /// Allocates at least one byte, aligned to 64 or more, for use in the order of `stream`.
     unsafe fn allocate(&self, stream: Handle, kind: MemoryKind, bytes: usize) -> Result<*mut u8>;

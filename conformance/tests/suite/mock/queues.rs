@@ -116,6 +116,7 @@ impl Queues {
 
 impl Runtime for Queues {
     const ASYNCHRONOUS: bool = true;
+    const GRAPHS: bool = true;
 
     unsafe fn allocate(&self, _: Handle, _: MemoryKind, bytes: usize) -> Result<*mut u8> {
         // SAFETY: the host asks for at least one byte.

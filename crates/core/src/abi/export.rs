@@ -22,6 +22,11 @@ pub const fn table<B: Backend>() -> Table {
             if B::Runtime::ASYNCHRONOUS { Some($entry::<B>) } else { None }
         };
     }
+    macro_rules! graphs {
+        ($entry:ident) => {
+            if B::Runtime::GRAPHS { Some($entry::<B>) } else { None }
+        };
+    }
     Table {
         size: size_tag::<Table>(),
         abi_major: ABI_MAJOR,
@@ -53,11 +58,11 @@ pub const fn table<B: Backend>() -> Table {
         wait_event: queued!(wait_event),
         poll_event: queued!(poll_event),
         elapsed: queued!(elapsed),
-        capture_id: queued!(capture_id),
-        begin_capture: queued!(begin_capture),
-        end_capture: queued!(end_capture),
-        launch_graph: queued!(launch_graph),
-        destroy_graph: queued!(destroy_graph),
+        capture_id: graphs!(capture_id),
+        begin_capture: graphs!(begin_capture),
+        end_capture: graphs!(end_capture),
+        launch_graph: graphs!(launch_graph),
+        destroy_graph: graphs!(destroy_graph),
     }
 }
 

@@ -119,6 +119,7 @@ impl Backend for Mock {
 #[allow(unsafe_op_in_unsafe_fn, reason = "the trait's contract is all that each method needs")]
 impl Runtime for Mock {
     const ASYNCHRONOUS: bool = true;
+    const GRAPHS: bool = true;
 
     unsafe fn allocate(&self, _: Handle, _: MemoryKind, bytes: usize) -> Result<*mut u8> {
         self.world().allocations += 1;
