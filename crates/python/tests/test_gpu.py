@@ -70,3 +70,19 @@ def test_cupy_on_a_side_stream_and_in_a_graph():
         graph.launch()
         assert (result == a @ a.T).all()
         assert (polygemm.gemm(a, torch.ones(90, 1, device="cuda"))[:, 0] == a.sum(1)).all()
+
+
+@pytest.mark.parametrize("shape", [(1024, 1024, 1024), (128, 128, 65536), (512, 2048, 64), (48, 4096, 2048)])
+@pytest.mark.parametrize("data", ["normal", "positive", "cancelling", "wide"])
+def test_f32_is_as_accurate_as_sgemm(shape, data):
+    torch.manual_seed(0)
+    m, n, k = shape
+    a, b = torch.randn(m, k, device="cuda"), torch.randn(k, n, device="cuda")
+    if data == "positive":
+        a, b = a.abs(), b.abs()
+    elif data == "cancelling":
+        a, b = a + 100, b + 100 * (-1) ** torch.arange(k, device="cuda")[:, None]
+    elif data == "wide":
+        a, b = (x * 2.0 ** torch.randint_like(x, -20, 21) for x in (a, b))
+    exact = a.double() @ b.double()
+    assert (polygemm.gemm(a, b) - exact).norm() <= 1.1 * (a @ b - exact).norm()
