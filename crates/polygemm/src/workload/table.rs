@@ -32,10 +32,11 @@ fn column_name(cell: &str) -> String {
     unquoted(cell).to_lowercase().replace([' ', '-', '\u{a0}'], "_")
 }
 
-/// The column names, if the record is a header.
+/// The column names, if the record is a header. A problem's row can hold names too, such as `n`, but has more numbers.
 fn header(record: &csv::StringRecord) -> Option<Vec<String>> {
-    let known = record.iter().filter(|cell| columns::ALL.contains(&&*column_name(cell)));
-    (known.take(2).count() == 2).then(|| record.iter().map(column_name).collect())
+    let known = record.iter().filter(|cell| columns::ALL.contains(&&*column_name(cell))).count();
+    let numbers = record.iter().filter(|cell| unquoted(cell).starts_with(|c: char| c.is_ascii_digit())).count();
+    (known > numbers.max(1)).then(|| record.iter().map(column_name).collect())
 }
 
 fn check_header(names: &[String]) -> Result<(), String> {

@@ -21,6 +21,21 @@ fn a_file_reads_as_its_columns_say() {
 }
 
 #[test]
+fn a_row_whose_cells_are_also_names_of_columns_is_no_header() {
+    let rows = workload::parse(CLEAN.replace("vit", "sparsity").as_bytes()).unwrap();
+    assert_eq!(Vec::from_iter(rows.iter().map(|row| &*row.suite)), ["sparsity"; 2]);
+    assert_eq!(workload::parse(b"suite,m,n,k,layout,in,input\nbatch,1,2,3,nn,f32,out\n").unwrap().len(), 1);
+}
+
+#[test]
+fn the_shipped_workloads_give_a_row_for_each_line() {
+    for file in std::fs::read_dir("../../benches/workloads").unwrap() {
+        let text = std::fs::read_to_string(file.unwrap().path()).unwrap();
+        assert_eq!(workload::parse(text.as_bytes()).unwrap().len(), text.lines().count() - 1, "{text}");
+    }
+}
+
+#[test]
 fn spreadsheets_forms_give_the_same_rows() {
     let utf16: Vec<_> =
         format!("\u{feff}{}", CLEAN.replace(',', "\t")).encode_utf16().flat_map(u16::to_le_bytes).collect();
