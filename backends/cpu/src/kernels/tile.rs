@@ -1,6 +1,6 @@
 //! The microkernel: a tile of sums that stays in registers while words of A are broadcast against rows of B.
 
-use std::mem::transmute_copy;
+use std::{hint::black_box, mem::transmute_copy};
 
 use polygemm_core::Element;
 
@@ -215,6 +215,12 @@ pub(super) fn prefetch_sums(sweep: &Sweep<'_>, run: &Run<'_>, at: Places<*mut u8
     }
 }
 
+/// A may come from main memory. Each of its lines is asked for once, long before it is needed.
+#[inline(always)]
+fn prefetch_rows<const ROWS: usize>(soon: *const u8, rows: &[isize; ROWS]) {
+    unroll!(i < ROWS => prefetch::<true>(soon.wrapping_offset(rows[i])));
+}
+
 #[inline(always)]
 unsafe fn broadcast<M: Mac>(word: *const u8) -> Vector<M> {
     // SAFETY: the caller passes a word of A.
@@ -275,15 +281,26 @@ unsafe fn accumulate<M: Mac, const ROWS: usize, const VECTORS: usize, const UNPA
                     from = add_words::<M, ROWS, VECTORS, UNPACKED>(sums, contiguous, from, &block_rows, 1, last_bytes);
                 }
             }
+        } else if VECTORS == 2 && M::TERMS == 1 && !is_few && !UNPACKED && is_contiguous {
+            // Steps at known offsets need no sums of addresses, which would be a quarter of a narrow tile's loop.
+            for mut from in sweep.starts(at) {
+                for turn in 0..sweep.depth / 4 {
+                    if looks_ahead && turn.is_multiple_of(LINE / 4 / size_of::<M::Sum>()) {
+                        prefetch_rows(from.0.wrapping_offset(sweep.a_ahead), rows);
+                    }
+                    // The compiler would otherwise keep a running address for each row, most of them in memory.
+                    from.0 = black_box(from.0);
+                    from = add_words::<M, ROWS, VECTORS, false>(sums, contiguous, from, rows, 4, last_bytes);
+                }
+                add_words::<M, ROWS, VECTORS, false>(sums, contiguous, from, rows, sweep.depth % 4, last_bytes);
+            }
         } else {
             for mut from in sweep.starts(at) {
                 let mut left = sweep.depth - usize::from(is_short);
                 while left > 0 {
                     let (mut words, line) = (left, LINE / size_of::<M::Sum>());
                     if looks_ahead {
-                        // A may come from main memory. Each of its lines is asked for once, long before it is needed.
-                        let soon = from.0.wrapping_offset(sweep.a_ahead);
-                        unroll!(i < ROWS => prefetch::<true>(soon.wrapping_offset(rows[i])));
+                        prefetch_rows(from.0.wrapping_offset(sweep.a_ahead), rows);
                         words = if left > line + line / 4 { line } else { left };
                     }
                     let pairs = if is_few && is_contiguous { words / 2 } else { 0 };
