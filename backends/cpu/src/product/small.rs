@@ -42,6 +42,8 @@ struct Tile {
     panel: usize,
     rows: usize,
     cols: usize,
+    /// Tiles of this size below each other. There are several only if a group is one product.
+    strips: usize,
 }
 
 impl Tile {
@@ -49,8 +51,10 @@ impl Tile {
     #[inline(always)]
     unsafe fn run(&self, route: &Route, sweep: &Sweep<'_>, at: Places<*mut u8>, count: usize) {
         let first = at.advanced(&sweep.down, self.row).advanced(&route.right, self.panel);
+        let (step, count) =
+            if self.strips > 1 { (&sweep.down.times(self.rows), self.strips) } else { (&route.next, count) };
         // SAFETY: the caller vouches for the products.
-        unsafe { (self.kernel)(sweep, &Run { first, step: &route.next, count, rows: self.rows, cols: self.cols }) }
+        unsafe { (self.kernel)(sweep, &Run { first, step, count, rows: self.rows, cols: self.cols }) }
     }
 }
 
@@ -150,10 +154,10 @@ impl Small {
         let tiles = parts(0..n, tiling.width).enumerate().flat_map(|(panel, cols)| {
             parts(0..m, tiling.height(cols.len())).map(move |strip| {
                 let (rows, cols) = (strip.len(), cols.len());
-                Tile { kernel: tiling.kernel(rows, cols).1, row: strip.start, panel, rows, cols }
+                Tile { kernel: tiling.kernel(rows, cols).1, row: strip.start, panel, rows, cols, strips: 1 }
             })
         });
-        let tiles: Vec<_> = tiles.collect();
+        let mut tiles: Vec<_> = tiles.collect();
 
         let packing = |bytes: usize, lines: usize, contiguous, across| {
             if bytes == 0 { 0.0 } else { 20.0 + tiling.packing_cycles(lines as f64, k as f64, contiguous, across) }
@@ -170,10 +174,17 @@ impl Small {
         let (threads, handover) = worth(each * count as f64);
         let (threads, setup) = (threads.min(count), if engine.granule > 1 { 300.0 } else { 0.0 });
         let cycles = setup + each * count.div_ceil(threads) as f64 + if threads > 1 { handover } else { 0.0 };
-        // With more than one tile the operands themselves have to stay in the cache too.
-        let revisited = if tiles.len() > 1 { (m + n) * k * engine.input.size() } else { 0 };
+        // With more than one tile the operands and the output have to stay in the cache too.
+        let revisited = if tiles.len() > 1 { (m + n) * k * size + m * n * word } else { 0 };
         let fitting = GROUP_BYTES.checked_div(a_bytes + b_bytes + sums_bytes + revisited).unwrap_or(count);
         let group = if product.is_indirect() { 1 } else { fitting.max(1) };
+        // A call of a kernel costs as much as several steps, so tiles of short sums share one.
+        tiles.dedup_by(|next, run| {
+            let joins =
+                group.min(count) == 1 && (next.panel, next.rows) == (run.panel, run.rows) && run.strips * k < 256;
+            run.strips += usize::from(joins);
+            joins
+        });
         let per_task = if threads > 1 { count.div_ceil(16 * threads) } else { count };
         // The kernels prefetch the long rows of an A that is in place. The rest is asked for between tiles, if its batch is dense.
         let is_in_memory = count.saturating_mul((m * k + k * n + m * n) * size) > CACHED_BYTES;
