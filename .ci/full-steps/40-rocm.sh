@@ -2,5 +2,5 @@
 source .ci/rocm.sh
 code_objects gfx90a gfx942 gfx1100 gfx1201 gfx906 gfx1030
 for target in gfx942 gfx1100 gfx1201; do
-    conform_as $target --variants 100000
+    conform_as $target --variants 100000 --json "$REPORTS/rocm-$target.json"
 done

@@ -3,6 +3,6 @@ conformance/emulate level-zero cargo test --workspace --test level_zero -- --ign
 build
 for device in 0 1; do
     export POLYGEMM_BACKEND=level-zero:$device
-    conformance/emulate level-zero "$polygemm" conform
+    conformance/emulate level-zero "$polygemm" conform --json "$REPORTS/level-zero-$device.json"
     [ ! -f "$CASES" ] || conformance/emulate level-zero "$polygemm" conform --cases "$CASES"
 done
