@@ -42,19 +42,6 @@ DEVICE u32 block_rank() { return CLUSTER > 1 ? cluster_rank() : 0; }
 DEVICE u32 first_item() { return block_index() / CLUSTER; }
 DEVICE u32 item_stride() { return block_count() / CLUSTER; }
 
-// Where a matrix is on the batch axes of its map. With LIST_ORIGIN, it may be one of a pointer array: the map then
-// begins at that address, and its axes have strides of 16 and 2^34 bytes.
-struct Place {
-  i32 z, w;
-  DEVICE Place(const Matrix &matrix, Entry entry) : z(matrix.batch[1] ? entry.inner : 0), w(matrix.batch[0] ? entry.outer : 0) {
-    if (LIST_ORIGIN && matrix.indirect) {
-      const u64 offset = AT(const u64, matrix.address, entry.inner) - LIST_ORIGIN;
-      z = offset >> 4 & (1 << 30) - 1, w = offset >> 34;
-    }
-  }
-  DEVICE Corner corner(i32 x, i32 y) const { return {x, y, z, w}; }
-};
-
 // A or B for one tile, of which this block loads one of SHARERS parts.
 //
 // TMA takes eight times as long to fill a line with zeros as to load it, so what lies outside the output is not asked
@@ -63,11 +50,11 @@ struct Place {
 template <int MN, int EXTENT, int LINE, int SHARERS> struct Source {
   static constexpr int PART = (MN ? TILE_K : EXTENT) / SHARERS, PANEL = LINE / IN_BYTES;
   const TensorMap *maps;
-  i32 first, existing, k;
-  Place place;
+  i32 first, existing, k, z, w;
 
   DEVICE Source(const TensorMap *maps, const Matrix &matrix, Entry entry, i32 first, i32 extent, i32 k)
-      : maps(maps), first(first), existing(max(0, min(extent - first, EXTENT))), k(k), place(matrix, entry) {}
+      : maps(maps), first(first), existing(max(0, min(extent - first, EXTENT))), k(k),
+        z(matrix.batch[1] ? entry.inner : 0), w(matrix.batch[0] ? entry.outer : 0) {}
 
   // What all sharers load in one step.
   DEVICE u32 bytes() const { return (MN ? (existing + PANEL - 1) / PANEL * PANEL : existing) * 128; }
@@ -76,11 +63,11 @@ template <int MN, int EXTENT, int LINE, int SHARERS> struct Source {
   template <typename Copy> DEVICE void each_box(i32 term, Copy copy) const {
     const i32 skipped = block_rank() % SHARERS * PART;
     if (!MN && skipped < existing) {
-      copy(skipped * 128, maps + (skipped + PART > existing), place.corner(term, first + skipped));
+      copy(skipped * 128, maps + (skipped + PART > existing), Corner{term, first + skipped, z, w});
     }
     const TensorMap *map = maps + (term + TILE_K + 8 <= k);
     UNROLL for (int at = 0; MN && at < EXTENT; at += PANEL) {
-      if (at < existing) copy(at * 128 + skipped * LINE, map, place.corner(first + at, term + skipped));
+      if (at < existing) copy(at * 128 + skipped * LINE, map, Corner{first + at, term + skipped, z, w});
     }
   }
 
@@ -108,10 +95,10 @@ template <int SIDE> DEVICE auto source_of(const PipelineParams &p, const Work &w
 template <int SIDE> DEVICE void produce(const PipelineParams &p, const Stages &stages) {
   const Schedule &s = p.schedule;
   // Asking L2 for the first steps is harmless even if the previous kernel is still writing them. The tiles that share
-  // the operand take turns, so that nothing is asked for twice. A pointer array may not be read yet.
+  // the operand take turns, so that nothing is asked for twice.
   Work work = work_at(s, first_item(), block_rank());
   const u32 turn = SIDE == 0 ? work.left / (TILE_N * CLUSTER_N) : work.top / (TILE_M * CLUSTER_M);
-  if (!LIST_ORIGIN) source_of<SIDE>(p, work).prefetch(turn, SIDE == 0 ? s.cols : s.rows, s.ahead);
+  source_of<SIDE>(p, work).prefetch(turn, SIDE == 0 ? s.cols : s.rows, s.ahead);
   wait_for_predecessor();
   release_successor();
 
@@ -168,7 +155,6 @@ struct Outlet {
   template <typename Finisher>
   DEVICE void store(const PipelineParams &p, const Work &work, const Finisher &finisher, const Sum *sums, int strip) {
     const i32 top = finisher.top + 64 * strip;
-    const Place place(p.product.epilogue.out, work.out);
     UNROLL for (int first = 0; first < TILE_N; first += BOX_COLS) {
       if (top >= finisher.m || work.left + first >= finisher.n) break;
       u32 words[BOX_COLS / 2];
@@ -181,7 +167,7 @@ struct Outlet {
       fence_async_shared();
       __syncwarp();
       if (elect_one()) {
-        const Corner at = place.corner(work.left + first, top);
+        const Corner at = {work.left + first, top, (i32)work.out.inner, (i32)work.out.outer};
         p.streams ? tma_store_streaming(&p.out, at, box) : tma_store(&p.out, at, box);
         tma_commit();
       }

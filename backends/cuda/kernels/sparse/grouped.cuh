@@ -6,21 +6,28 @@
 // columns, and share the units by multicast.
 //
 // A step fills one stage: up to TILES tiles of B from its start, and their units downwards from its end.
-// Where B is contiguous along k, a line of DENSE_LINE bytes may hold the terms of several tiles, which then load together.
 
 struct GroupedParams {
   TensorMap values, dense, out, input;
   ProductParams product;
-  u64 crow, col, items, records, counter;
-  u32 item_count, record_words, stages, stage_bytes, panels;
-  // The bytes of one copy from B, and the furthest column at which a tile begins.
-  u32 copy_bytes, last_left;
+  u64 crow, col, items, records;
+  u32 record_words, stages, stage_bytes, panels;
   // This block's share of the bytes of the values and of B that L2 is asked for at the start.
   u32 early_shares[2], early_bytes[2];
 };
 
-// Without a counter, each cluster has a single item.
-DEVICE Item next_item(const GroupedParams &p, Queue &queue) { return p.counter ? queue.next() : Item{}; }
+// One group over one panel of columns. Record `first` has the group's rows, and `steps` records follow it. Each has
+// a header for `multiply`, TILES first terms of tiles, and the numbers of the units.
+struct alignas(16) Item {
+  u32 first, steps, next, panel;
+};
+
+// An item spread over the lanes, in which form it can be fetched early at the cost of one register.
+DEVICE u32 fetch_item(const GroupedParams &p, u32 index) { return __ldg((const u32 *)p.items + 4 * index + threadIdx.x % 4); }
+
+DEVICE Item gather_item(u32 word) {
+  return {__shfl_sync(~0u, word, 0), __shfl_sync(~0u, word, 1), __shfl_sync(~0u, word, 2), __shfl_sync(~0u, word, 3)};
+}
 
 DEVICE u32 record_word(const GroupedParams &p, u32 record, u32 word) {
   return word < p.record_words ? __ldg((const u32 *)p.records + (u64)record * p.record_words + word) : NONE;
@@ -32,15 +39,13 @@ DEVICE Entry entry_of(const GroupedParams &p, const Item &item) {
   return {index / inner, index % inner};
 }
 
-// TMA is slow to make zeros, so a tile that would hang over the last column overlaps its neighbour instead.
 DEVICE i32 first_column(const GroupedParams &p, const Item &item) {
-  const u32 left = ((BATCHED ? item.panel % p.panels : item.panel) * CLUSTER + blockIdx.x % CLUSTER) * TILE_N;
-  return left < p.product.n ? min(left, p.last_left) : left;
+  return ((BATCHED ? item.panel % p.panels : item.panel) * CLUSTER + blockIdx.x % CLUSTER) * TILE_N;
 }
 
 DEVICE void load_unit(const GroupedParams &p, u32 unit, u32 to, u32 full) {
   constexpr u32 ACROSS = BLOCK_K / TERMS, DOWN = BLOCK_M / STRIP;
-  const Corner corner = {(i32)(unit % ACROSS * TERMS), (i32)(unit / ACROSS % DOWN * STRIP >> PAIRED_ROWS), (i32)(unit / ACROSS / DOWN)};
+  const Corner corner = {(i32)(unit % ACROSS * TERMS), (i32)(unit / ACROSS % DOWN * STRIP), (i32)(unit / ACROSS / DOWN)};
   if (CLUSTER > 1) tma_multicast(to, &p.values, corner, full, (1 << CLUSTER) - 1);
   else tma_load(to, &p.values, corner, full);
 }
@@ -85,18 +90,20 @@ DEVICE void load_inputs(const GroupedParams &p, const Item &item, Cursor &cursor
 }
 
 // A warp starts a copy only every 60 cycles or so, so four of them share each step, a word of its record to a thread.
-DEVICE void produce(const GroupedParams &p, Cursor cursor, Queue queue, u32 warp, Item item) {
+DEVICE void produce(const GroupedParams &p, Cursor cursor, u32 warp, u32 fetched) {
   const u32 place = lane_index() * 4 + warp;
-  do {
-    u32 upcoming = record_word(p, item.first + 1, place);
+  for (bool waited = false;; waited = true) {
+    const Item item = gather_item(fetched);
+    u32 upcoming = item.steps ? record_word(p, item.first + 1, place) : NONE;
+    fetched = fetch_item(p, item.next);
     const Entry entry = entry_of(p, item);
     const i32 left = first_column(p, item);
-    if (queue.turn == 0) wait_for_predecessor();
+    if (!waited) wait_for_predecessor();
     for (u32 step = 1; step <= item.steps; step++, cursor.advance()) {
       const u32 word = upcoming, tile = place - HEADER_WORDS, unit = tile - TILES;
-      // A block that lies past the last column multiplies whatever the stage holds.
+      // TMA is slow to make zeros, so a block that lies past the last column multiplies whatever the stage holds.
       const bool has_tile = word != NONE && tile < TILES && left < p.product.n, has_unit = word != NONE && (i32)unit >= 0;
-      const u32 bytes = __popc(__ballot_sync(~0u, has_tile)) * p.copy_bytes + __popc(__ballot_sync(~0u, has_unit)) * UNIT_BYTES;
+      const u32 bytes = __popc(__ballot_sync(~0u, has_tile)) * TILE_BYTES + __popc(__ballot_sync(~0u, has_unit)) * UNIT_BYTES;
       if (step < item.steps) upcoming = record_word(p, item.first + 1 + step, place);
       cursor.wait_until_empty();
       if (place < HEADER_WORDS) asm volatile("st.shared.u32 [%0], %1;" ::"r"(cursor.header() + 4 * place), "r"(word) : "memory");
@@ -105,30 +112,35 @@ DEVICE void produce(const GroupedParams &p, Cursor cursor, Queue queue, u32 warp
       if (has_unit && (lane_index() + cursor.stage + blockIdx.x) % CLUSTER == 0) {
         load_unit(p, word, cursor.end() - (unit + 1) * UNIT_PITCH, cursor.full());
       }
-      if (place == 3 && p.counter && step == max((i32)item.steps - 3, 1)) queue.request(p.items, p.item_count, p.counter);
       __syncwarp();
     }
     if (STREAMED) load_inputs(p, item, cursor, warp);
-  } while ((item = next_item(p, queue)).steps);
+    if (!item.next) break;
+  }
 }
 
 #if THREE_TERMS
-DEVICE void split_values(const GroupedParams &p, Cursor cursor, Queue queue, Item item) {
-  do {
+DEVICE void split_values(const GroupedParams &p, Cursor cursor, u32 fetched) {
+  for (;;) {
+    const Item item = gather_item(fetched);
+    fetched = fetch_item(p, item.next);
     for (u32 step = 0; step < item.steps; step++, cursor.advance()) {
       cursor.wait_until_full();
       split_units(cursor);
     }
-  } while ((item = next_item(p, queue)).steps);
+    if (!item.next) break;
+  }
 }
 #endif
 
-DEVICE void consume(const GroupedParams &p, Cursor cursor, Queue queue, u32 buffers, u32 warp, Item item) {
+DEVICE void consume(const GroupedParams &p, Cursor cursor, u32 buffers, u32 warp, u32 fetched) {
   const u32 group = warp / 4, own = own_offset(warp), staging = buffers + group * BUFFERS * STAGING_BYTES;
   u32 turn = 0;
   wait_for_predecessor();
   release_successor();
-  do {
+  for (;;) {
+    const Item item = gather_item(fetched);
+    fetched = fetch_item(p, item.next);
     const u32 tops = fetch_tops(p, item, group);
     Sum sums[SPANS][SLICES * 8] = {};
     UNROLL for (int span = 0; span < SPANS; span++) pin(sums[span]);
@@ -141,7 +153,8 @@ DEVICE void consume(const GroupedParams &p, Cursor cursor, Queue queue, u32 buff
     const Destination to = destination_of(p, item, group, tops);
     if (STAGED) store_staged(&p.product, &p.out, sums, to, cursor, staging, turn);
     else store_directly(&p.product, p.crow, p.col, sums, to);
-  } while ((item = next_item(p, queue)).steps);
+    if (!item.next) break;
+  }
   if (STAGED) tma_wait_read<0>();
 }
 
@@ -159,11 +172,9 @@ DEVICE void meet_cluster() {
 }
 
 KERNEL(bsr_grouped, GroupedParams) {
-  const u32 fetched = __ldg((const u32 *)p.items + blockIdx.x / CLUSTER * 4 + threadIdx.x % 4);
+  const u32 fetched = fetch_item(p, blockIdx.x / CLUSTER);
   const u32 buffers = swizzle_aligned_shared(), warp = uniform_warp();
   Cursor cursor = {buffers + STAGED * WARPGROUPS * BUFFERS * STAGING_BYTES, p.stages, p.stage_bytes};
-  const Queue queue = {cursor.limit()};
-  if (warp == 1 && p.counter && elect_one()) queue.init();
   if (warp == 2 && elect_one()) cursor.init();
   if (warp == 3 && elect_one()) {
     prefetch_map(&p.dense);
@@ -180,15 +191,15 @@ KERNEL(bsr_grouped, GroupedParams) {
 
   if (warp < 4) {
     shrink_registers<LOADER_REGISTERS>();
-    produce(p, cursor, queue, warp, gather_item(fetched));
+    produce(p, cursor, warp, fetched);
 #if THREE_TERMS
   } else if (warp >= 4 + 4 * WARPGROUPS) {
-    shrink_registers<65536 / THREADS / 8 * 8 * (THREADS / 128) - WARPGROUPS * REGISTERS - LOADER_REGISTERS>();
-    split_values(p, cursor, queue, gather_item(fetched));
+    shrink_registers<512 - WARPGROUPS * REGISTERS - LOADER_REGISTERS>();
+    split_values(p, cursor, fetched);
 #endif
   } else {
     grow_registers<REGISTERS>();
-    consume(p, cursor, queue, buffers, warp - 4, gather_item(fetched));
+    consume(p, cursor, buffers, warp - 4, fetched);
   }
   // The other block may still arrive at this one's barriers.
   meet_cluster();

@@ -1,4 +1,4 @@
-// How work reaches the warps of grouped.cuh: a ring of stages, whose size follows the matrix's density, and a queue of items.
+// The ring of stages of grouped.cuh. Their size follows the matrix's density, so it is no constant of the kernel.
 
 constexpr int MAX_STAGES = 12, HEADER_BYTES = 48;
 
@@ -13,7 +13,6 @@ struct Cursor {
   DEVICE u32 empty() const { return full() + 8 * MAX_STAGES; }
   DEVICE u32 split() const { return full() + 16 * MAX_STAGES; }
   DEVICE u32 header() const { return first + count * bytes + 24 * MAX_STAGES + HEADER_BYTES * stage; }
-  DEVICE u32 limit() const { return first + count * bytes + (24 + HEADER_BYTES) * MAX_STAGES; }
 
   DEVICE void advance() {
     if (++stage == count) stage = 0, parity ^= 1;
@@ -43,51 +42,5 @@ struct Cursor {
     if (CLUSTER > 1 && lane_index() < CLUSTER) barrier_arrive_in(empty(), lane_index());
     if (CLUSTER == 1 && lane_index() == 0) barrier_arrive(empty());
     advance();
-  }
-};
-
-// One group over one panel of columns. Record `first` has the group's rows, and `steps` records follow it. Each has
-// a header for `multiply`, TILES first terms of tiles, and the numbers of the units. Only the last item has no step.
-struct alignas(16) Item {
-  u32 first, steps, panel, padding;
-};
-
-// The item of which lane l has word l % 4, in a form that the compiler knows to be the same in all lanes.
-DEVICE Item gather_item(u32 word) { return {__shfl_sync(~0u, word, 0), __shfl_sync(~0u, word, 1), __shfl_sync(~0u, word, 2)}; }
-
-// The items that a cluster takes after its first, each when it is about to need one. Items that share a panel of B thus
-// run together, however much the multiprocessors differ in speed. No warp gets further ahead of another than there
-// are stages, so a slot is free by the time that it comes round again.
-struct Queue {
-  static constexpr u32 SLOTS = 16;
-  u32 first, turn = 0;
-
-  DEVICE u32 slot() const { return first + 16 * (turn % SLOTS); }
-  DEVICE u32 barrier() const { return first + 16 * SLOTS + 8 * (turn % SLOTS); }
-
-  DEVICE void init() const {
-    UNROLL for (int i = 0; i < SLOTS; i++) barrier_init(barrier() + 8 * i, 1);
-    fence_barrier_init();
-  }
-
-  // One thread of each block calls this. There is a ticket for each of the `count` items, after which `counter` is zero.
-  DEVICE void request(u64 items, u32 count, u64 counter) const {
-    barrier_expect(barrier(), 16);
-    if (blockIdx.x % CLUSTER != 0) return;
-    const u64 from = items + 16ull * min(gridDim.x / CLUSTER + atomicInc((u32 *)counter, count - 1), count);
-    if (CLUSTER > 1) {
-      asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], 16, [%2], %3;"
-                   ::"r"(slot()), "l"(from), "r"(barrier()), "h"((u16)((1 << CLUSTER) - 1)) : "memory");
-    } else {
-      asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], 16, [%2];"
-                   ::"r"(slot()), "l"(from), "r"(barrier()) : "memory");
-    }
-  }
-
-  DEVICE Item next() {
-    barrier_wait(barrier(), turn / SLOTS & 1);
-    const u32 word = load_shared(slot() + threadIdx.x % 4 * 4);
-    turn++;
-    return gather_item(word);
   }
 };

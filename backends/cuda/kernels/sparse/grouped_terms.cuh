@@ -41,7 +41,7 @@ DEVICE void multiply(Sum (&sums)[SPANS][SLICES * 8], const Cursor &cursor, u32 t
   UNROLL for (int i = 0; i < TILES * DEPTH_STEPS; i++) {
     const int tile = i / DEPTH_STEPS, k = i % DEPTH_STEPS;
     u32 fragment[4];
-    load_tile_fragment(fragment, cursor.start() + tiles, tile, k);
+    load_dense(fragment, cursor.start() + tiles + tile * TILE_BYTES, k);
     UNROLL for (int j = 0; j < 2; j++) split_words(fragment[j], fragment[j + 2], dense[tile][k / 2], k % 2 * 2 + j);
   }
   // The compiler would put off splitting until the tensor cores wait for it.
@@ -53,7 +53,7 @@ DEVICE void multiply(Sum (&sums)[SPANS][SLICES * 8], const Cursor &cursor, u32 t
   UNROLL for (int tile = 0; tile < TILES; tile++) {
     const u32 mask = __shfl_sync(~0u, masks[tile], 0);
     UNROLL for (int strip = 0; strip < STRIPS; strip++) {
-      if (!(mask >> strip & 1)) continue;
+      if (STRIPS * TILES > 1 && !(mask >> strip & 1)) continue;
       float part[STRIP / 2];
       wgmma_fence();
       UNROLL for (int i = 0; i < 6 * SIXTEENS; i++) {

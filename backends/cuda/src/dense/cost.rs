@@ -56,9 +56,6 @@ impl Model<'_> {
         // The lines of A and of B that one block loads.
         let loaded = [(self.panel.m.min(config.rows), along_n), (self.panel.n.min(config.cols), along_m)]
             .map(|(lines, sharers)| lines as f64 / sharers as f64);
-        if self.panel.dtype == DType::F64 {
-            return overlapped(4, &[(loaded[0] + loaded[1]) * 3e-3, rows * cols * 7.5e-5, 0.35 / self.waves]);
-        }
         if config.engine == Engine::Mma {
             // It is bound by its copies, except that a lone block cannot hide their latency.
             let copies = [0, 1].map(|side| loaded[side] * if feeds[side].awkward { 3.2e-3 } else { 1.7e-3 });
@@ -139,16 +136,14 @@ pub(super) fn estimate(caps: &Caps, plan: &Plan) -> f64 {
 
     let [a, b, sums] = plan.panels.bytes.map(|bytes| bytes as f64);
     let repack = if a + b > 0.0 { EXTRA_LAUNCH + (a + b) * 5.1e-7 } else { 0.0 };
-    // Scattered results take a sector each.
-    let finished = results_of(&panel) * if panel.out.layout.col == 1 { panel.out.dtype.size() as f64 } else { 32.0 };
+    let finished = results_of(&panel) * panel.out.dtype.size() as f64;
     let reduce = if sums > 0.0 { EXTRA_LAUNCH + (sums + finished) * 3.5e-7 } else { 0.0 };
     (repack + model.multiply() + reduce) * plan.panels.counts().iter().map(|&count| count as f64).product::<f64>()
 }
 
 /// Whether a plan that takes `time` on Hopper is expected to beat cuBLASLt.
 pub(super) fn beats_vendor(product: &Product, plan: &Plan, time: f64) -> bool {
-    let (Product { dtype, m, n, k, batch, out, .. }, feeds) =
-        (*product, Feed::of(product, plan.multiply.config.engine));
+    let (Product { dtype, m, n, k, batch, out, .. }, feeds) = (*product, plan.multiply.feeds);
     let [a, b] = Feed::lines(feeds, product);
     let written = Lines::new(out.layout, out.dtype, [m, n], batch);
     let bytes = [a, b, written].iter().map(|lines| lines.total() as f64 * lines.line_bytes() as f64).sum::<f64>();

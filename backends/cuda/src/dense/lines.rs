@@ -8,13 +8,10 @@ use polygemm_core::{
 use super::config::Engine;
 use crate::hopper::{Axis, Tensor};
 
-/// One tensor serves all the matrices of a pointer array: it begins here, and its batch axes span the address space.
-pub(super) const LIST_ORIGIN: u64 = 4096;
-
 /// A batch of matrices whose rows are the lines.
 #[derive(Clone, Copy)]
-pub(crate) struct Lines {
-    pub(crate) layout: Layout,
+pub(super) struct Lines {
+    pub(super) layout: Layout,
     pub(super) dtype: DType,
     pub(super) count: u64,
     pub(super) len: u64,
@@ -23,7 +20,7 @@ pub(crate) struct Lines {
 }
 
 impl Lines {
-    pub(crate) fn new(layout: Layout, dtype: DType, [count, len]: [u64; 2], batch: [u64; 2]) -> Self {
+    pub(super) fn new(layout: Layout, dtype: DType, [count, len]: [u64; 2], batch: [u64; 2]) -> Self {
         let batch = [0, 1].map(|axis| if layout.batch[axis] == 0 && layout.indirect == 0 { 1 } else { batch[axis] });
         Self { layout, dtype, count, len, batch }
     }
@@ -68,30 +65,19 @@ impl Lines {
     }
 
     /// Whether TMA can walk any panel of these lines.
-    pub(crate) fn suits_tma(&self) -> bool {
+    pub(super) fn suits_tma(&self) -> bool {
         let (count, len) = (self.count.min(2), self.len.min(2));
         Self { count, len, batch: self.batch.map(|len| len.min(2)), ..*self }.tensor(128, 1).is_some()
     }
 
     /// The tensor whose box is `bytes` of each of `lines` lines.
     pub(super) fn tensor(&self, bytes: u64, lines: u64) -> Option<Tensor> {
-        let [outer, inner] = if self.layout.indirect == 0 {
-            [0, 1].map(|axis| Axis::batch(self.batch[axis], self.layout.batch[axis]))
-        } else {
-            // `Place` in `pipeline.cuh` turns an address into a position on these.
-            let step = 16 / self.dtype.size() as i64;
-            [Axis::batch(1 << 23, step << 30), Axis::batch(1 << 30, step)]
-        };
+        let [outer, inner] = [0, 1].map(|axis| Axis::batch(self.batch[axis], self.layout.batch[axis]));
         let (rows, size) = (Axis { len: self.count, stride: self.layout.row, boxed: lines as u32 }, self.dtype.size());
         let tensor = Tensor::new(size, self.len, bytes as u32 / size as u32, [rows, inner, outer])
-            .filter(|_| self.is_aligned())?;
+            .filter(|_| self.is_aligned() && self.layout.indirect == 0)?;
         // Fetching two cache lines at a time pays only along lines that are long and aligned.
         Some(if self.line_bytes() >= 2048 && self.stride_align() == 128 { tensor } else { tensor.with_short_fetches() })
-    }
-
-    /// Where the tensor begins, if the operand's argument is `address`.
-    pub(super) fn origin(&self, address: u64) -> u64 {
-        if self.layout.indirect == 0 { address } else { LIST_ORIGIN }
     }
 
     /// Bytes from one packed line to the next: whole cache lines, which are whole steps too.
@@ -100,12 +86,12 @@ impl Lines {
     }
 
     /// Bytes of a packed copy.
-    pub(crate) fn packed_bytes(&self) -> u64 {
+    pub(super) fn packed_bytes(&self) -> u64 {
         self.total().saturating_mul(self.packed_pitch())
     }
 
     /// The packed copy.
-    pub(crate) fn packed(&self) -> Self {
+    pub(super) fn packed(&self) -> Self {
         let row = (self.packed_pitch() / self.dtype.size() as u64) as i64;
         let [outer, inner] = self.batch.map(|len| len as i64);
         let matrix = self.count as i64 * row;
@@ -128,13 +114,13 @@ pub(super) struct Feed {
 impl Feed {
     /// For A and B.
     pub(super) fn of(product: &Product, engine: Engine) -> [Self; 2] {
-        // The matrix instructions transpose only 16-bit elements; the triple kernel makes its own, and f64 needs no help.
-        let picked = product.dtype.is_half() || product.dtype == DType::F64;
-        let transposes = picked || engine == Engine::Triple;
+        // The matrix instructions transpose only 16-bit elements; the triple kernel makes its own.
+        let transposes = product.dtype.is_half() || engine == Engine::Triple;
         Lines::along_k(product).map(|lines| {
             let mn_major = transposes && lines.layout.col != 1 && lines.layout.row == 1;
             let lines = if mn_major { lines.transposed() } else { lines };
-            let shifted = engine == Engine::Mma && picked && lines.layout.col == 1 && !lines.is_aligned();
+            let shifted =
+                engine == Engine::Mma && product.dtype.is_half() && lines.layout.col == 1 && !lines.is_aligned();
             let direct = if engine == Engine::Mma { lines.is_aligned() || shifted } else { lines.suits_tma() };
             let awkward = if engine == Engine::Mma { shifted } else { direct && lines.stride_align() < 64 };
             Self { mn_major, repacked: !direct, awkward }

@@ -14,7 +14,7 @@ use polygemm_gpu::{
 use super::{
     DIVISOR,
     config::{Config, Engine},
-    lines::{Feed, LIST_ORIGIN, Lines},
+    lines::{Feed, Lines},
     room::{Room, strip_bytes},
     schedule::Schedule,
 };
@@ -25,17 +25,14 @@ use crate::{
 
 macro_rules! sources {
     ($($own:expr),*) => {
-        &[PRODUCT, EPILOGUE, source!("warp.cuh"), DIVISOR, source!("dense/access.cuh"), source!("dense/work.cuh"), $($own),*]
+        &[PRODUCT, EPILOGUE, source!("warp.cuh"), DIVISOR, source!("dense/work.cuh"), source!("dense/results.cuh"), $($own),*]
     };
 }
-const RESULTS: Source = source!("dense/results.cuh");
 const PIPELINE: Source = source!("dense/pipeline.cuh");
-const MMA: Source = source!("dense/mma_product.cuh");
-const WGMMA_SOURCES: &[Source] = sources![RESULTS, HOPPER, WGMMA, PIPELINE, source!("dense/wgmma_product.cuh")];
+const WGMMA_SOURCES: &[Source] = sources![HOPPER, WGMMA, PIPELINE, source!("dense/wgmma_product.cuh")];
 const TRIPLE_SOURCES: &[Source] =
-    sources![RESULTS, HOPPER, WGMMA, PIPELINE, source!("terms.cuh"), source!("dense/triple_product.cuh")];
-const MMA_SOURCES: &[Source] = sources![RESULTS, MMA];
-const F64_SOURCES: &[Source] = sources![source!("dense/f64_results.cuh"), MMA];
+    sources![HOPPER, WGMMA, PIPELINE, source!("terms.cuh"), source!("dense/triple_product.cuh")];
+const MMA_SOURCES: &[Source] = sources![source!("dense/mma_product.cuh")];
 
 const WALKABLE: &str = "TMA can walk every panel of lines that suit it";
 
@@ -86,8 +83,6 @@ pub(super) struct Multiply {
     /// Only what no panel changes counts: the types, the parts of the epilogue and the alignment.
     out: Output,
     input_form: u64,
-    /// Whether any operand is a pointer array.
-    listed: bool,
     /// `ONE_RUN` of `results.cuh`.
     one_run: bool,
     /// Bytes of a line of the boxes that TMA stores, or zero for ordinary stores.
@@ -110,8 +105,7 @@ impl Multiply {
         let spans_rows = config.engine != Engine::Mma && product.n.next_multiple_of(16) == config.cols;
         let is_gapless = out.layout.row == product.n as i64 && room.staging >= strip_bytes(product, config.cols);
         let (input_form, one_run) = (input_form(&out, product.n), !by_tma && spans_rows && is_gapless);
-        let (dtype, listed) = (product.dtype, product.is_indirect());
-        Self { config, feeds, partial, dtype, out, input_form, listed, one_run, store_line, room }
+        Self { config, feeds, partial, dtype: product.dtype, out, input_form, one_run, store_line, room }
     }
 
     /// Bytes of a line of A's and of B's boxes.
@@ -145,7 +139,6 @@ impl Multiply {
                 ("A_LINE", a_line),
                 ("B_LINE", b_line),
                 ("STORE_LINE", self.store_line),
-                ("LIST_ORIGIN", if self.listed { LIST_ORIGIN } else { 0 }),
                 ("MIN_BLOCKS", 1),
             ]);
         }
@@ -163,7 +156,7 @@ impl Multiply {
             Engine::Mma => {
                 defines
                     .extend([("A_SHIFTED", self.feeds[0].awkward.into()), ("B_SHIFTED", self.feeds[1].awkward.into())]);
-                ("mma_product", if self.dtype == DType::F64 { F64_SOURCES } else { MMA_SOURCES }, 128)
+                ("mma_product", MMA_SOURCES, 128)
             }
         };
         let defines = defines.into_iter().map(|(name, value)| (name, value as i64)).chain(Epilogue::defines(&self.out));
@@ -185,7 +178,6 @@ impl Multiply {
         let is_tf32 = self.dtype == DType::F32 && engine == Engine::Wgmma;
         let [usual, edge] =
             tensors.map(|tensor| tensor.expect(WALKABLE)).map(|it| if is_tf32 { it.rounded_to_tf32() } else { it });
-        let address = lines.origin(address);
         let map = usual.at(gpu.driver(), address)?;
         Ok([map, if edge == usual { map } else { edge.at(gpu.driver(), address)? }])
     }
@@ -218,10 +210,7 @@ impl Multiply {
         if self.store_line > 0 {
             let batch = if self.partial { [config.splits, panel.count()] } else { panel.batch };
             let written = Lines::new(panel.out.layout, panel.out.dtype, [panel.m, panel.n], batch);
-            out = written
-                .tensor(self.store_line, 16)
-                .expect(WALKABLE)
-                .at(gpu.driver(), written.origin(args.out as u64))?;
+            out = written.tensor(self.store_line, 16).expect(WALKABLE).at(gpu.driver(), args.out as u64)?;
         }
         let streams = panel.count() * panel.m * panel.n * panel.out.dtype.size() as u64 > 2 * gpu.caps().cache_bytes;
         let params = PipelineParams { operands, out, rest, streams: streams.into(), reserved: [0; 6] };

@@ -135,16 +135,8 @@ mod tests {
     };
 
     fn panels(product: &Product, splits: u64) -> Option<Panels> {
-        let config = Config {
-            engine: Engine::Wgmma,
-            rows: 128,
-            cols: 256,
-            teams: 1,
-            pair: Pair::None,
-            splits,
-            repack: false,
-            turned: false,
-        };
+        let config =
+            Config { engine: Engine::Wgmma, rows: 128, cols: 256, teams: 1, pair: Pair::None, splits, repack: false };
         Panels::new(product, &config, Feed::of(product, Engine::Wgmma))
     }
 
@@ -190,7 +182,7 @@ mod tests {
             let product = sample(DType::F16, 64, shape);
             Product { a: Layout { batch: [0; 2], indirect: 1, ..product.a }, ..product }
         };
-        assert_eq!(panels(&listed([4096, 4096, 4095]), 1).unwrap().counts(), [1, 8, 1, 1, 1]);
-        assert!(panels(&listed([16384, 16384, 16383]), 1).is_none());
+        assert_eq!(panels(&listed([4096; 3]), 1).unwrap().counts(), [1, 8, 1, 1, 1]);
+        assert!(panels(&listed([16384; 3]), 1).is_none());
     }
 }

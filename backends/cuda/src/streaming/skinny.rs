@@ -62,8 +62,7 @@ impl Shape {
         let shape = Self { product, transposed, b_k_major: product.b.row == 1 };
         let loadable = product.dtype.is_half() || (product.dtype == DType::I8 && shape.b_k_major);
         let worthwhile = product.m <= MOST_ROWS && product.n >= 16 && (64..1 << 28).contains(&product.k);
-        (loadable && worthwhile && product.count() * product.n < 1 << 31 && shape.b(16, LINE).is_some())
-            .then_some(shape)
+        (loadable && worthwhile && product.count() * product.n < 1 << 31 && shape.b(8).is_some()).then_some(shape)
     }
 
     fn bytes(&self) -> u64 {
@@ -74,44 +73,21 @@ impl Shape {
         self.product.m.next_multiple_of(8)
     }
 
-    /// Whether k is a whole number of lines, and the maps have an axis to spare for counting them.
-    fn is_joined(&self) -> bool {
-        self.product.batch[0] == 1 && (self.product.k * self.bytes()).is_multiple_of(LINE)
-    }
-
-    /// An operand with contiguous rows as TMA reads it, `lines` rows at a time; `None` if it cannot. With `panels`, a box
-    /// takes that many 128-byte parts of each row.
-    fn tensor(&self, layout: Layout, [rows, cols]: [u64; 2], lines: u64, panels: Option<u64>) -> Option<Tensor> {
+    /// An operand with contiguous rows as TMA reads it, `lines` rows at a time; `None` if it cannot.
+    fn tensor(&self, layout: Layout, [rows, cols]: [u64; 2], lines: u64) -> Option<Tensor> {
         let [outer, inner] = [0, 1].map(|axis| Axis::batch(self.product.batch[axis], layout.batch[axis]));
-        let (rows, line) = (Axis { len: rows, stride: layout.row, boxed: lines as u32 }, LINE / self.bytes());
-        let (len, axes) = match panels {
-            Some(panels) => (line, [rows, Axis { len: cols / line, stride: line as i64, boxed: panels as u32 }, inner]),
-            None => (cols, [rows, inner, outer]),
-        };
+        let axes = [Axis { len: rows, stride: layout.row, boxed: lines as u32 }, inner, outer];
         let readable = layout.col == 1 && layout.align == 16 && layout.indirect == 0;
-        Tensor::new(self.bytes() as usize, len, line as u32, axes).filter(|_| readable)
+        Tensor::new(self.bytes() as usize, cols, (LINE / self.bytes()) as u32, axes).filter(|_| readable)
     }
 
-    fn panels(&self, terms: u64) -> Option<u64> {
-        self.is_joined().then_some(terms * self.bytes() / LINE)
+    fn a(&self) -> Option<Tensor> {
+        self.tensor(self.product.a, [self.product.m, self.product.k], self.rows())
     }
 
-    fn a(&self, terms: u64) -> Option<Tensor> {
-        self.tensor(self.product.a, [self.product.m, self.product.k], self.rows(), self.panels(terms))
-    }
-
-    fn b(&self, cols: u64, terms: u64) -> Option<Tensor> {
+    fn b(&self, lines: u64) -> Option<Tensor> {
         let Product { b, n, k, .. } = self.product;
-        if self.b_k_major {
-            self.tensor(b.transposed(), [n, k], cols, self.panels(terms))
-        } else {
-            self.tensor(b, [k, n], terms, None)
-        }
-    }
-
-    /// Whether TMA cannot read A.
-    fn is_gathered(&self) -> bool {
-        self.a(LINE).is_none()
+        if self.b_k_major { self.tensor(b.transposed(), [n, k], lines) } else { self.tensor(b, [k, n], lines) }
     }
 
     fn blocks(&self, cols: u64, split: u64) -> u64 {
@@ -141,8 +117,7 @@ impl Shape {
             ("TILE_K", config.terms),
             ("SPLIT", config.split),
             ("STAGES", config.stages),
-            ("A_GATHERED", self.is_gathered().into()),
-            ("JOINED", self.is_joined().into()),
+            ("A_GATHERED", self.a().is_none().into()),
             ("B_K_MAJOR", self.b_k_major.into()),
             ("SHARED_BYTES", self.shared_bytes(config)),
         ];
@@ -175,7 +150,7 @@ impl Shape {
         // Too few columns to fill the device: k is divided, while each part keeps a few stages' worth.
         let spare = (u64::from(caps.units) / self.blocks(cols, 1)).min(depth * cols / (32 << 10));
         // A block that spends about as long on A as on B needs a neighbour to keep the memory busy meanwhile.
-        let busy = (self.rows() >= 24 || self.is_gathered()) && cols == 32 && depth >= 8 << 10;
+        let busy = (self.rows() >= 24 || self.a().is_none()) && cols == 32 && depth >= 8 << 10;
         match spare {
             2.. => (1 << spare.min(8).ilog2(), 1),
             _ if busy => (2, 2),
@@ -236,17 +211,11 @@ impl Family<Backend, GemmProblem> for Skinny {
         config: Config,
     ) -> Result<Box<dyn Kernel<Backend, GemmProblem>>> {
         let shape = Shape::of(request.problem).expect("a configuration was offered for it");
-        let b = shape.b(config.cols, config.terms).expect("a box has at most 256 lines");
+        let b = shape.b(if shape.b_k_major { config.cols } else { config.terms }).expect("a box has at most 256 lines");
         let (blocks, shared_bytes) =
             (shape.blocks(config.cols, config.split) as u32, shape.shared_bytes(config) as u32);
         let grid = Grid { blocks, shared_bytes, cluster: config.split as u32, early_start: true };
-        Ok(Box::new(Prepared {
-            function: gpu.function(&shape.program(config))?,
-            shape,
-            a: shape.a(config.terms),
-            b,
-            grid,
-        }))
+        Ok(Box::new(Prepared { function: gpu.function(&shape.program(config))?, shape, a: shape.a(), b, grid }))
     }
 }
 
