@@ -172,12 +172,18 @@ impl Shape {
     }
 
     /// With more than 16 rows, tiled kernels catch up once B is large enough to hide their slower start.
-    fn rank(&self) -> i32 {
+    fn rank(&self, caps: &Caps, Config { cols, split, .. }: Config) -> i32 {
         let Product { n, k, .. } = self.product;
         let short = self.b_k_major && self.product.count() * n * k * self.bytes() <= 40 << 20;
         // A batch of short sums would spend its time starting blocks.
         let streams = self.product.count() == 1 || k * self.bytes() >= 2048;
-        if streams && (self.rows() <= 16 || short) { rank::PREFERRED + 25 } else { rank::ALTERNATIVE }
+        // One unit reads only so fast, so long sums need most of them. The library is slower still if A is unaligned.
+        let fills = 4 * self.blocks(cols, split) >= 3 * u64::from(caps.units) || k * self.bytes() <= 2048;
+        if streams && (fills || self.a().is_none()) && (self.rows() <= 16 || short) {
+            rank::PREFERRED + 25
+        } else {
+            rank::ALTERNATIVE
+        }
     }
 }
 
@@ -200,8 +206,9 @@ impl Family<Backend, GemmProblem> for Skinny {
 
     fn offers(&self, gpu: &Backend, problem: &GemmProblem) -> Vec<Offer<Config>> {
         let Some(shape) = Shape::of(problem) else { return Vec::new() };
-        let ranks = [shape.rank()].into_iter().chain(std::iter::repeat(rank::ALTERNATIVE));
-        ranks.zip(shape.configs(gpu.caps())).map(|(rank, config)| Offer { rank, config }).collect()
+        let rank = |place, config| if place == 0 { shape.rank(gpu.caps(), config) } else { rank::ALTERNATIVE };
+        let configs = shape.configs(gpu.caps()).into_iter().enumerate();
+        configs.map(|(place, config)| Offer { rank: rank(place, config), config }).collect()
     }
 
     fn prepare(
