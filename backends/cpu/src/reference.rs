@@ -131,7 +131,7 @@ impl Prepared {
                 args.alpha * factor(args.left, &out.left, entry, i) * factor(args.right, &out.right, entry, j) * sum
                     + args.beta * input
             };
-            with_element!(out.dtype, T => *element::<T>(args.out, &out.layout, entry, i, j) = T::from_f64(activate(out.activation, value)));
+            with_element!(out.dtype, T => *element::<T>(args.out, &out.layout, entry, i, j) = <T as Element>::from_f64(activate(out.activation, value)));
         }
     }
 }

@@ -104,7 +104,7 @@ pub trait Element: sealed::Sealed + Pod + Send + Sync + fmt::Debug + PartialEq {
     /// This value as an f64, which is exact except for a large i64.
     fn to_f64(self) -> f64;
 
-    /// A nearby value of this type. Integers saturate.
+    /// The nearest value of a floating-point type. Integers truncate and saturate.
     fn from_f64(value: f64) -> Self;
 }
 
@@ -128,7 +128,19 @@ macro_rules! elements {
     )*};
 }
 elements!(f32 => F32, f64 => F64, i8 => I8, i32 => I32, i64 => I64; |value| value as f64, value as Self);
-elements!(f16 => F16, bf16 => Bf16; |value| f64::from(value), Self::from_f64(value));
+elements!(f16 => F16, bf16 => Bf16; |value| f64::from(value), Self::from_f32(rounded_to_odd(value)));
+
+/// The f32 itself, or else its neighbour with an odd last bit, which a narrower type then rounds as it would `value`.
+/// The `half` crate's own conversion drops the low bits that decide a near tie.
+#[inline]
+fn rounded_to_odd(value: f64) -> f32 {
+    let near = value as f32;
+    match f64::from(near).partial_cmp(&value) {
+        Some(std::cmp::Ordering::Less) if near.to_bits().is_multiple_of(2) => near.next_up(),
+        Some(std::cmp::Ordering::Greater) if near.to_bits().is_multiple_of(2) => near.next_down(),
+        _ => near,
+    }
+}
 
 /// Evaluates an expression with a type alias bound to the [`Element`] of a run-time [`DType`].
 ///
@@ -150,4 +162,21 @@ macro_rules! with_element {
             })*
         }
     };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_near_tie_is_rounded_once() {
+        for (value, nearest) in
+            [(124.25 + 3e-5, 124.5), (124.25 + 1e-12, 124.5), (124.25, 124.0), (124.75 - 1e-12, 124.5)]
+        {
+            assert_eq!(<bf16 as Element>::from_f64(value).to_f64(), nearest);
+            assert_eq!(<bf16 as Element>::from_f64(-value).to_f64(), -nearest);
+        }
+        assert_eq!(<f16 as Element>::from_f64(2049.0 + 1e-9).to_f64(), 2050.0);
+        assert_eq!(<bf16 as Element>::from_f64(1e300), bf16::INFINITY);
+    }
 }
