@@ -2,9 +2,8 @@
 cargo test --quiet -p polygemm-cpu --features loom --test loom
 
 apt_install qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
-# conda-forge has no newer standard library for Arm.
-conda_env rust-arm rust=1.94.0 rust-std-aarch64-unknown-linux-gnu=1.94.0
-RUSTC=$TOOLS/rust-arm/bin/rustc CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc cargo build --quiet --ignore-rust-version \
+rustup target add aarch64-unknown-linux-gnu
+CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc cargo build --quiet \
     -p polygemm-cli --no-default-features --features cpu --target aarch64-unknown-linux-gnu --target-dir target/arm
 export POLYGEMM_BACKEND=cpu QEMU_LD_PREFIX=/usr/aarch64-linux-gnu
 qemu-aarch64 target/arm/aarch64-unknown-linux-gnu/debug/polygemm conform --small --under qemu-aarch64
