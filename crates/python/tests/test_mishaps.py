@@ -44,7 +44,8 @@ if (child := os.fork()) == 0:
         os._exit(0 if right() else 1)
     except RuntimeError as error:
         print(error, file=sys.stderr, flush=True)
-        os._exit(0 if sys.argv[1] == 'cupy' and 'fork' in str(error) else 1)
+        # CuPy meets the dead driver first, as it exports the array.
+        os._exit(0 if sys.argv[1] == 'cupy' and 'initialization error' in str(error) else 1)
 assert os.waitpid(child, 0)[1] == 0 and right()
 """)
 
