@@ -59,6 +59,14 @@ class Library:
 class Jax(Library):
     immutable = True
 
+    def __init__(self) -> None:
+        jax = importlib.import_module("jax")
+        # A compiled function is dispatched in a tenth of the time. Its unused argument gives it the device.
+        self.allocate = jax.jit(lambda _, *kind: jax.numpy.empty(*kind), static_argnums=(1, 2), keep_unused=True)
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        return self.allocate(like, shape, TYPE_NAMES[dtype])
+
 
 class NumPy(Library):
     on_host = True

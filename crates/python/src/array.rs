@@ -3,7 +3,11 @@
 use std::{ffi::c_void, mem::MaybeUninit};
 
 use polygemm::{DType, Dyn, View};
-use pyo3::{intern, prelude::*, types::PyCapsule};
+use pyo3::{
+    intern,
+    prelude::*,
+    types::{PyCapsule, PyTuple},
+};
 
 use crate::{
     dlpack::{IS_COPIED, MAJOR, Place, READ_ONLY, Tensor, Versioned},
@@ -27,16 +31,45 @@ pub(crate) struct Array<'py> {
     strides: [isize; 4],
     data: *const c_void,
     read_only: bool,
+    /// Whether the call made it, on its own stream, so that nothing else has seen it.
+    pub(crate) is_new: bool,
 }
 
 impl<'py> Array<'py> {
     /// Describes an array. If it is on a GPU and `stream` is given, its library makes that stream wait for it.
     #[inline]
-    pub(crate) fn describe(name: &'static str, object: &Bound<'py, PyAny>, stream: Option<isize>) -> PyResult<Self> {
-        let kind = Kind::of(name, object)?;
+    pub(crate) fn describe(
+        name: &'static str,
+        object: &Bound<'py, PyAny>,
+        kind: &'static Kind,
+        stream: Option<isize>,
+    ) -> PyResult<Self> {
         if kind.is_torch {
             check_tensor(name, object, kind)?;
         }
+        Self::export(name, object, kind, stream)
+    }
+
+    /// A new output of this array's kind and on its device.
+    #[inline]
+    pub(crate) fn new_like(&self, shape: &[usize], dtype: DType, stream: Option<isize>) -> PyResult<Self> {
+        let (py, lengths) = (self.object.py(), PyTuple::new(self.object.py(), shape)?);
+        let object = if self.kind.is_torch && dtype == self.dtype && !shape.is_empty() {
+            // The common case takes a third less time without a Python frame and a keyword.
+            self.object.call_method1(intern!(py, "new_empty"), lengths)?
+        } else {
+            self.kind.library.bind(py).call_method1(intern!(py, "empty"), (&self.object, lengths, dtype.name()))?
+        };
+        Ok(Self { is_new: true, ..Self::export("out", &object, Kind::of("out", &object)?, stream)? })
+    }
+
+    #[inline]
+    fn export(
+        name: &'static str,
+        object: &Bound<'py, PyAny>,
+        kind: &'static Kind,
+        stream: Option<isize>,
+    ) -> PyResult<Self> {
         let described = match kind.exchange.and_then(|exchange| exchange.describe).filter(|_| stream.is_none()) {
             Some(describe) => {
                 let mut tensor = MaybeUninit::uninit();
@@ -130,6 +163,7 @@ impl<'py> Array<'py> {
             strides,
             data,
             read_only: false,
+            is_new: false,
         })
     }
 

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, ptr, sync::Arc};
 
 use parking_lot::Mutex;
 use polygemm::{DType, Device, Event, Handle, Stream};
-use pyo3::{intern, prelude::*, types::PyTuple};
+use pyo3::{intern, prelude::*};
 
 use crate::{
     array::Array,
@@ -79,9 +79,20 @@ impl Target {
         Ok(target)
     }
 
-    /// The number by which DLPack names this stream. It calls CUDA's default stream 1, and ROCm's 0.
-    fn dlpack_stream(&self) -> isize {
-        (self.stream.native().0.addr() as isize).max((self.place.backend() == Some("cuda")).into())
+    /// The number by which DLPack names this stream, unless arrays of this kind are in order on it already.
+    #[inline]
+    fn stream_for(&self, kind: &Kind) -> Option<isize> {
+        let in_order =
+            self.place == Place::CPU || self.current.as_ref().is_some_and(|(_, library, _)| kind.library.is(library));
+        // DLPack calls CUDA's default stream 1, and ROCm's 0.
+        (!in_order).then(|| (self.stream.native().0.addr() as isize).max((self.place.backend() == Some("cuda")).into()))
+    }
+
+    /// Describes an array so that this stream may use it.
+    #[inline]
+    fn describe<'py>(&self, name: &'static str, object: &Bound<'py, PyAny>) -> PyResult<Array<'py>> {
+        let kind = Kind::of(name, object)?;
+        Array::describe(name, object, kind, self.stream_for(kind))
     }
 
     /// Holds `exports` until the device has passed this point, and releases those that it has passed.
@@ -121,21 +132,25 @@ impl<'py> Operands<'py> {
     pub(crate) fn led_by(name: &'static str, object: &Bound<'py, PyAny>) -> PyResult<Self> {
         let kind = Kind::of(name, object)?;
         if kind.is_torch || kind.on_host {
-            let lead = Array::describe(name, object, None)?;
+            let lead = Array::describe(name, object, kind, None)?;
             return Ok(Self { target: Target::of(name, object, kind, lead.place)?, lead });
         }
         let (device, ordinal) = object.call_method0(intern!(object.py(), "__dlpack_device__"))?.extract()?;
         let target = Target::of(name, object, kind, Place { kind: device, ordinal }.canonical())?;
-        Ok(Self { lead: describe_for(&target, name, object)?, target })
+        Ok(Self { lead: target.describe(name, object)?, target })
     }
 
     /// Another array of the call, which must be on the lead's device.
     #[inline]
     pub(crate) fn array(&self, name: &'static str, object: &Bound<'py, PyAny>) -> PyResult<Array<'py>> {
-        let array = describe_for(&self.target, name, object)?;
+        self.beside_lead(self.target.describe(name, object)?)
+    }
+
+    #[inline]
+    fn beside_lead(&self, array: Array<'py>) -> PyResult<Array<'py>> {
         if array.place != self.lead.place {
             return Err(bad_value(
-                name,
+                array.name,
                 format_args!("is on {}, but `{}` is on {}", array.place, self.lead.name, self.lead.place),
             ));
         }
@@ -160,9 +175,7 @@ impl<'py> Operands<'py> {
         dtype: DType,
     ) -> PyResult<Array<'py>> {
         let Some(given) = given else {
-            let py = self.lead.object.py();
-            let arguments = (&self.lead.object, PyTuple::new(py, shape)?, dtype.name());
-            return self.array("out", &self.lead.kind.library.bind(py).call_method1(intern!(py, "empty"), arguments)?);
+            return self.beside_lead(self.lead.new_like(shape, dtype, self.target.stream_for(self.lead.kind))?);
         };
         let out = self.array("out", given)?.writable()?;
         if out.axes() != shape {
@@ -193,13 +206,13 @@ impl<'py> Operands<'py> {
                 work(stream).and_then(|result| if waits { stream.synchronize().map(|()| result) } else { Ok(result) })
             })
             .raise()?;
-        if let Some(written) = written.filter(|written| written.kind.is_torch) {
+        if let Some(written) = written.filter(|written| written.kind.is_torch && !written.is_new) {
             written.kind.library.bind(py).call_method1(intern!(py, "increment_version"), (&written.object,))?;
         }
         match owner {
             // PyTorch's allocator can itself put off the reuse of memory until a stream is done with it.
             Some((.., owner)) if self.lead.kind.is_torch => {
-                arrays.into_iter().try_for_each(|array| {
+                arrays.filter(|array| !array.is_new).try_for_each(|array| {
                     array.object.call_method1(intern!(py, "record_stream"), (owner,)).map(drop)
                 })?;
             }
@@ -210,13 +223,4 @@ impl<'py> Operands<'py> {
         }
         Ok(result)
     }
-}
-
-/// Describes an array so that the target's stream may use it.
-#[inline]
-fn describe_for<'py>(target: &Target, name: &'static str, object: &Bound<'py, PyAny>) -> PyResult<Array<'py>> {
-    let kind = Kind::of(name, object)?;
-    let in_order =
-        target.place == Place::CPU || target.current.as_ref().is_some_and(|(_, library, _)| kind.library.is(library));
-    Array::describe(name, object, (!in_order).then(|| target.dlpack_stream()))
 }
