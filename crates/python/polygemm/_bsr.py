@@ -62,12 +62,12 @@ class Bsr(_native.Bsr):
         shape = tuple(dense.shape)
         if len(shape) != 2 or min(rows, cols) < 1 or shape[0] % rows or shape[1] % cols:
             raise ValueError(f"`dense` has shape {shape}, which is no whole number of blocks of {(rows, cols)}")
-        grid = dense.reshape(shape[0] // rows, rows, shape[1] // cols, cols).swapaxes(1, 2)
-        present = (grid != 0).any(3).any(2)
-        namespace = library_of(type(dense)).namespace(dense)
+        grid = dense.reshape(shape[0] // rows, rows, shape[1] // cols, cols)
+        present = grid.any(1).any(2)
+        block_rows, block_cols = library_of(type(dense)).namespace(dense).where(present)
         # Indexing may keep the source's order of axes, and the fastest kernels want packed values.
-        values = grid[present].reshape(-1).reshape(-1, rows, cols)
-        return cls([0, *present.sum(1).cumsum(0).tolist()], namespace.where(present)[1], values, shape)
+        values = grid.swapaxes(1, 2)[block_rows, block_cols].reshape(-1).reshape(-1, rows, cols)
+        return cls([0, *present.sum(1).cumsum(0).tolist()], block_cols, values, shape)
 
     def to_dense(self) -> Any:
         """The dense matrix, with repeated blocks added, as an array of the kind of `values`."""

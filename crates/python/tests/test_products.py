@@ -131,6 +131,13 @@ def test_bsr_matches_scipy():
         np.testing.assert_array_equal(same.to_dense(), matrix.toarray())
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_from_dense_keeps_exactly_the_blocks_that_are_not_zero(dtype, device):
+    dense = torch.zeros(2, 10, dtype=dtype)
+    dense[1, 1::2] = torch.tensor([-0.0, torch.nan, 0.25, torch.finfo(dtype).tiny / 2, -torch.inf], dtype=torch.float64)
+    assert polygemm.Bsr.from_dense(dense.to(device), 2).col == [1, 2, 3, 4]
+
+
 def test_bsr_values_are_shared_and_replaceable():
     values, x = np.ones((1, 2, 2)), np.ones((2, 1))
     bsr = polygemm.Bsr(np.array([1, 9, 0], np.int32)[::-2], np.array([0]), values, (2, 2))
