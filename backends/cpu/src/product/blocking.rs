@@ -164,6 +164,9 @@ impl Blocking {
         let compact = is_compact(shape.product.a.col.unsigned_abs() as usize * word, pass_terms);
         // A tile register loads rows that straddle lines at half speed, which adds up if many panels use them.
         let reloaded = engine.granule > 1 && n > 4 * tiling.width && !shape.sparse;
+        // Rows that are whole pages apart share their cache sets, which a narrow tile has no time to hide.
+        let row_bytes = (shape.product.a.row as usize).wrapping_mul(engine.input.size());
+        let crowded = row_bytes.is_multiple_of(4096) && tiling.width * word <= LINE && m.min(n) >= 512 && !shape.sparse;
         let readable = shape.a_is_words(engine) && compact && (fringe.is_none() || shape.a_contiguous()[0]);
         let outlet = Outlet::new(&tiling, &shape.product);
         // Threads that write parts of the same cache line take it from each other.
@@ -174,10 +177,8 @@ impl Blocking {
             tiling,
             fringe,
             outlet,
-            pack_a: !dot && (!readable || reloaded),
-            aligns_a: readable
-                && reloaded
-                && (shape.product.a.row as usize).wrapping_mul(engine.input.size()).is_multiple_of(LINE),
+            pack_a: !dot && (!readable || reloaded || crowded),
+            aligns_a: readable && reloaded && row_bytes.is_multiple_of(LINE),
             pack_b,
             b_rows_ahead: match path {
                 Path::Stream => pass_terms,
@@ -338,10 +339,14 @@ impl Blocking {
             (height * self.a_pitch(shape)) as isize
         } else if shape.sparse {
             a.batch[1] as isize * size * shape.row_blocks.ceil() as isize
-        } else if self.tiling.is_dot() {
-            2048
         } else {
-            height as isize * a.row as isize * size
+            let (row_bytes, strip) = (self.pass_terms as isize * size, height as isize * a.row as isize * size);
+            match (self.tiling.is_dot(), row_bytes) {
+                (false, _) => strip,
+                (true, ..=8192) => (2048 / row_bytes).max(1) * strip,
+                // A strip of longer rows would leave the cache again before it is read.
+                (true, _) => 512,
+            }
         }
     }
 

@@ -49,10 +49,22 @@ impl Isa for Avx2 {
             }
             // A masked store takes tens of cycles on AMD processors before Zen 4.
             fn store_words(to: *mut u8, v: V, bytes: usize) {
+                let mut rest = _mm256_castsi256_si128(v);
                 match bytes {
-                    32 => Self::store(to, v),
-                    16 => _mm_storeu_si128(to.cast(), _mm256_castsi256_si128(v)),
-                    _ => _mm256_maskstore_epi32(to.cast(), Self::leading(bytes), v),
+                    32 => return Self::store(to, v),
+                    16 => return _mm_storeu_si128(to.cast(), rest),
+                    _ => {}
+                }
+                if bytes & 16 != 0 {
+                    _mm_storeu_si128(to.cast(), rest);
+                    rest = _mm256_extracti128_si256::<1>(v);
+                }
+                if bytes & 8 != 0 {
+                    _mm_storeu_si64(to.add(bytes & 16), rest);
+                    rest = _mm_unpackhi_epi64(rest, rest);
+                }
+                if bytes & 4 != 0 {
+                    _mm_storeu_si32(to.add(bytes & 24), rest);
                 }
             }
             fn load_short(from: *const u8, bytes: usize, most: usize) -> V {
