@@ -1,6 +1,6 @@
-//! The smooth activations. The f32 forms have no branches or calls, so the compiler vectorises their loops.
+//! The smooth activations. The f32 forms are written in vectors, since the compiler does not always find them.
 
-use std::{f64::consts, slice};
+use std::f64::consts;
 
 use polygemm_core::ops::Activation;
 
@@ -24,76 +24,73 @@ pub(super) fn activate_f64(activation: Activation, values: &mut [f64]) {
     values.iter_mut().for_each(|x| *x = activate(activation, *x));
 }
 
-/// `a * b + c`, in one instruction if the processor has such.
+/// The smooth activation of each f32 lane.
+///
+/// # Safety
+///
+/// The processor has the instruction set. That is all that the functions below need, too.
 #[inline(always)]
-fn mul_add<const FUSED: bool>(a: f32, b: f32, c: f32) -> f32 {
-    if FUSED { a.mul_add(b, c) } else { a * b + c }
-}
-
-/// The smooth activation of each lane.
-#[inline(always)]
-pub(super) fn activate_lanes<I: Isa>(activation: Activation, mut vector: I::V) -> I::V {
-    // SAFETY: a vector is plain bytes, and aligned for its lanes.
-    let lanes = unsafe { slice::from_raw_parts_mut((&raw mut vector).cast(), I::BYTES / 4) };
-    // Every instruction set with wider vectors than the portable one has FMA.
-    if I::BYTES > 16 {
-        activate_f32::<true>(activation, lanes)
-    } else {
-        activate_f32::<false>(activation, lanes)
-    }
-    vector
-}
-
-#[inline(always)]
-fn activate_f32<const FUSED: bool>(activation: Activation, values: &mut [f32]) {
-    if activation == Activation::Gelu {
-        for x in values {
-            *x *= normal_distribution::<FUSED>(*x);
-        }
-    } else if activation == Activation::GeluTanh {
-        let [linear, cubic] = [2.0 * TANH_FORM[0], 2.0 * TANH_FORM[0] * TANH_FORM[1]].map(|factor| factor as f32);
-        for x in values {
-            *x *= sigmoid::<FUSED>(*x * mul_add::<FUSED>(cubic * *x, *x, linear));
-        }
-    } else {
-        for x in values {
-            *x *= sigmoid::<FUSED>(*x);
-        }
+pub(super) unsafe fn activate_lanes<I: Isa>(activation: Activation, x: I::V) -> I::V {
+    let [linear, cubic] = [2.0 * TANH_FORM[0], 2.0 * TANH_FORM[0] * TANH_FORM[1]].map(|factor| factor as f32);
+    // SAFETY: the caller vouches for the instructions.
+    unsafe {
+        let gate = match activation {
+            Activation::Gelu => normal_distribution::<I>(x),
+            Activation::GeluTanh => {
+                sigmoid::<I>(I::mul::<f32>(x, polynomial::<I, 2>(I::mul::<f32>(x, x), [linear, cubic])))
+            }
+            _ => sigmoid::<I>(x),
+        };
+        I::mul::<f32>(x, gate)
     }
 }
 
 #[inline(always)]
-fn polynomial<const FUSED: bool, const N: usize>(x: f32, ascending: [f32; N]) -> f32 {
-    let mut value = ascending[N - 1];
-    for power in (0..N - 1).rev() {
-        value = mul_add::<FUSED>(value, x, ascending[power]);
+unsafe fn polynomial<I: Isa, const N: usize>(x: I::V, ascending: [f32; N]) -> I::V {
+    // SAFETY: the caller vouches for the instructions.
+    unsafe {
+        let mut value = I::splat(ascending[N - 1]);
+        for power in (0..N - 1).rev() {
+            value = I::mul_add::<f32>(I::splat(ascending[power]), value, x);
+        }
+        value
     }
-    value
 }
 
 /// `exp(x)` for `x <= 0`, and zero where that is not a normal number.
 #[inline(always)]
-fn decay<const FUSED: bool>(x: f32) -> f32 {
+unsafe fn decay<I: Isa>(x: I::V) -> I::V {
     // Adding this leaves the nearest integer in the low bits.
     const ROUNDER: f32 = (3 << 22) as f32;
     // ln 2 in two parts. The first is short enough for its multiples to be exact.
     const LN_2: [f32; 2] = [355.0 / 512.0, (consts::LN_2 - 355.0 / 512.0) as f32];
-    let shifted = mul_add::<FUSED>(x, consts::LOG2_E as f32, ROUNDER);
-    let rest = mul_add::<FUSED>(shifted - ROUNDER, -LN_2[1], mul_add::<FUSED>(shifted - ROUNDER, -LN_2[0], x));
     // A least-squares fit of exp on |rest| <= ln(2) / 2.
-    let mantissa =
-        polynomial::<FUSED, 7>(rest, [1.0, 1.0, 0.4999999, 0.1666642, 0.04166836, 0.008374807, 0.0013829385]);
-    if x < -87.0 { 0.0 } else { mantissa * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23) }
+    const FIT: [f32; 7] = [1.0, 1.0, 0.4999999, 0.1666642, 0.04166836, 0.008374807, 0.0013829385];
+    // SAFETY: the caller vouches for the instructions.
+    unsafe {
+        let shifted = polynomial::<I, 2>(x, [ROUNDER, consts::LOG2_E as f32]);
+        let whole = I::add::<f32>(shifted, I::splat(-ROUNDER));
+        let rest = I::mul_add::<f32>(I::mul_add::<f32>(x, whole, I::splat(-LN_2[0])), whole, I::splat(-LN_2[1]));
+        let power = I::shift_left(I::add::<i32>(shifted, I::splat(127)), 23);
+        I::if_negative(
+            I::add::<f32>(x, I::splat(87f32)),
+            I::zero(),
+            I::mul::<f32>(polynomial::<I, 7>(rest, FIT), power),
+        )
+    }
 }
 
 #[inline(always)]
-fn sigmoid<const FUSED: bool>(x: f32) -> f32 {
-    let small = decay::<FUSED>(-x.abs());
-    (if x < 0.0 { small } else { 1.0 }) / (1.0 + small)
+unsafe fn sigmoid<I: Isa>(x: I::V) -> I::V {
+    // SAFETY: the caller vouches for the instructions.
+    unsafe {
+        let (small, one) = (decay::<I>(I::xor(I::and(x, I::splat(i32::MAX)), I::splat(i32::MIN))), I::splat(1f32));
+        I::div(I::if_negative(x, small, one), I::add::<f32>(one, small))
+    }
 }
 
 #[inline(always)]
-fn normal_distribution<const FUSED: bool>(x: f32) -> f32 {
+unsafe fn normal_distribution<I: Isa>(x: I::V) -> I::V {
     // A least-squares fit of the tail's ratio to `t * exp(-x^2 / 2)`, to a relative error of 4e-8.
     const FIT: [f32; 10] = [
         0.099744186,
@@ -107,26 +104,32 @@ fn normal_distribution<const FUSED: bool>(x: f32) -> f32 {
         -0.071764424,
         0.018308453,
     ];
-    let t = 1.0 / mul_add::<FUSED>(0.25, x.abs(), 1.0);
-    let tail = t * polynomial::<FUSED, 10>(t, FIT) * decay::<FUSED>(-0.5 * x * x);
-    if x < 0.0 { tail } else { 1.0 - tail }
+    // SAFETY: the caller vouches for the instructions.
+    unsafe {
+        let t = I::div(I::splat(1f32), polynomial::<I, 2>(I::and(x, I::splat(i32::MAX)), [1.0, 0.25]));
+        let density = decay::<I>(I::mul::<f32>(I::mul::<f32>(x, I::splat(-0.5f32)), x));
+        let tail = I::mul::<f32>(I::mul::<f32>(t, density), polynomial::<I, 10>(t, FIT));
+        I::if_negative(x, tail, polynomial::<I, 2>(tail, [1.0, -1.0]))
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use polygemm_core::DType;
+
     use super::*;
+    use crate::kernels::{Epilogue, Matrix, engines};
 
     #[test]
     fn the_f32_forms_match_the_f64_ones() {
         let extremes = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, f32::MAX, f32::MIN, 1e-30];
         let inputs: Vec<_> = (-20_000..20_000).map(|i| i as f32 / 199.0).chain(extremes).collect();
         let activations = [Activation::Gelu, Activation::GeluTanh, Activation::Silu];
-        for (activation, form) in activations
-            .into_iter()
-            .flat_map(|it| [(it, activate_f32::<true> as fn(_, &mut _)), (it, activate_f32::<false>)])
-        {
+        for (engine, activation) in engines().flat_map(|engine| activations.map(|it| (engine, it))) {
             let mut outputs = inputs.clone();
-            form(activation, &mut outputs[..]);
+            let row = Matrix::rows(outputs.as_mut_ptr().cast(), DType::F32, 0);
+            // SAFETY: the engine is the processor's, and the row has that many elements.
+            unsafe { engine.finish[1](&Epilogue { activation, ..Epilogue::plain(row) }, row, [1, inputs.len()]) };
             for (&x, &found) in inputs.iter().zip(&outputs) {
                 let (found, right) = (f64::from(found), activate(activation, x.into()));
                 // Rounding the exponent costs accuracy in the left tail, where the values are tiny.

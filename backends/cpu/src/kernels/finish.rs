@@ -25,7 +25,7 @@ pub(crate) struct Epilogue {
 
 impl Epilogue {
     /// The epilogue that only converts.
-    fn plain(out: Matrix) -> Self {
+    pub(super) fn plain(out: Matrix) -> Self {
         let (input, left, right) = (Matrix::ABSENT, Matrix::ABSENT, Matrix::ABSENT);
         Self { out, input, left, right, alpha: 1.0, beta: 0.0, activation: Activation::None }
     }

@@ -128,6 +128,13 @@ impl Isa for Avx2 {
             fn i32_to_f32(v: V) -> V {
                 on!(_mm256_cvtepi32_ps(v))
             }
+            fn div(a: V, b: V) -> V {
+                on!(_mm256_div_ps(a, b))
+            }
+            fn if_negative(test: V, then: V, otherwise: V) -> V {
+                let negative = _mm256_cmp_ps::<_CMP_LT_OQ>(_mm256_castsi256_ps(test), _mm256_setzero_ps());
+                on!(_mm256_blendv_ps(otherwise, then, negative))
+            }
 
             fn and(a: V, b: V) -> V {
                 _mm256_and_si256(a, b)

@@ -113,6 +113,13 @@ impl Isa for Avx512 {
         fn i32_to_f32(v: V) -> V {
             on!(_mm512_cvtepi32_ps(v))
         }
+        fn div(a: V, b: V) -> V {
+            on!(_mm512_div_ps(a, b))
+        }
+        fn if_negative(test: V, then: V, otherwise: V) -> V {
+            let negative = _mm512_cmp_ps_mask::<_CMP_LT_OQ>(_mm512_castsi512_ps(test), _mm512_setzero_ps());
+            _mm512_mask_blend_epi32(negative, otherwise, then)
+        }
 
         fn and(a: V, b: V) -> V {
             _mm512_and_si512(a, b)

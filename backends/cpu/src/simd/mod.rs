@@ -64,6 +64,10 @@ pub(crate) trait Isa: 'static {
     /// Adds the products of two neighbouring i16 to each i32.
     unsafe fn dot_pairs(sum: Self::V, a: Self::V, b: Self::V) -> Self::V;
     unsafe fn i32_to_f32(v: Self::V) -> Self::V;
+    /// Divides f32.
+    unsafe fn div(a: Self::V, b: Self::V) -> Self::V;
+    /// `then` in the lanes where the f32 `test` is under zero, and `otherwise` in the rest.
+    unsafe fn if_negative(test: Self::V, then: Self::V, otherwise: Self::V) -> Self::V;
 
     unsafe fn and(a: Self::V, b: Self::V) -> Self::V;
     unsafe fn xor(a: Self::V, b: Self::V) -> Self::V;

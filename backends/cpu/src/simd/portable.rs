@@ -91,6 +91,13 @@ impl Isa for Portable {
         fn i32_to_f32(v: V) -> V {
             cast(v.round_float())
         }
+        fn div(a: V, b: V) -> V {
+            cast(cast::<V, f32x4>(a) / cast::<V, f32x4>(b))
+        }
+        fn if_negative(test: V, then: V, otherwise: V) -> V {
+            let negative: V = cast(cast::<V, f32x4>(test).simd_lt(f32x4::ZERO));
+            (then & negative) | (otherwise & !negative)
+        }
 
         fn and(a: V, b: V) -> V {
             a & b
