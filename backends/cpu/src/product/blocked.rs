@@ -242,7 +242,8 @@ impl Task<'_> {
             return Panels { at, step, block: 0, panel, ahead: 0 };
         }
         if !pack_b {
-            let ahead = self.plan.blocking.b_rows_ahead as isize * b.row;
+            let [rows, cols] = self.plan.blocking.b_ahead;
+            let ahead = rows as isize * b.row + cols as isize * b.col;
             return Panels { at: b.at, step: if tiling.is_dot() { b.col } else { b.row }, block, panel, ahead };
         }
         let (depth, count) = (pass.terms.len(), pass.columns.len());

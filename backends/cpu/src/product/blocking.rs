@@ -45,8 +45,8 @@ pub(super) struct Blocking {
     /// Whether A is packed only to start its rows at cache lines, so that it need not be if the first row does.
     pub(super) aligns_a: bool,
     pub(super) pack_b: bool,
-    /// How many rows ahead a B that is not packed is prefetched.
-    pub(super) b_rows_ahead: usize,
+    /// How many rows and columns ahead a B that is not packed is prefetched.
+    pub(super) b_ahead: [usize; 2],
     /// A pass takes this many block columns, and this many terms of each.
     pub(super) pass_columns: usize,
     pub(super) pass_terms: usize,
@@ -113,7 +113,8 @@ impl Blocking {
     pub(super) fn new(engine: &'static Engine, shape: &Shape, path: Path) -> Option<Self> {
         let ([m, n, k], [block_m, block_k]) = (shape.lengths(), shape.block);
         let (dot, word) = (path == Path::Dot, engine.word());
-        let in_place = shape.b_in_place(engine);
+        // With more rows, the sums of a pass that short would take longer to carry than B does to pack.
+        let in_place = shape.b_in_place(engine).filter(|_| path != Path::Stream || m <= 12);
         let serves = match path {
             Path::Packed => true,
             // Widened weights would be more bytes to read at every call.
@@ -146,7 +147,8 @@ impl Blocking {
         let pack_b = matches!(path, Path::Packed | Path::Fringe) || (path == Path::Stream && in_place.is_none());
         let most_words = match path {
             // Each pass adds to all the sums, and each row of B in it is one more stream from memory.
-            Path::Stream => (if m <= 4 { 32 } else { 64 }) / if kind == Kind::Widening { 2 } else { 1 },
+            Path::Stream if pack_b => 64,
+            Path::Stream => 16,
             Path::Dot => k.max(1).next_multiple_of(64),
             Path::Direct if shape.sparse && shape.a_is_words(engine) => k.next_multiple_of(64),
             // A sparse row has few terms in a pass, so its passes are as long as one panel allows.
@@ -180,10 +182,10 @@ impl Blocking {
             pack_a: !dot && (!readable || reloaded || crowded),
             aligns_a: readable && reloaded && row_bytes.is_multiple_of(LINE),
             pack_b,
-            b_rows_ahead: match path {
-                Path::Stream => pass_terms,
-                _ if shape.sparse || k * n * word <= budget => 0,
-                _ => 16,
+            b_ahead: match path {
+                Path::Stream => [0, (4 * LINE / engine.input.size()).max(2 * tiling.width)],
+                _ if shape.sparse || k * n * word <= budget => [0, 0],
+                _ => [16, 0],
             },
             pass_columns,
             pass_terms,
@@ -285,7 +287,8 @@ impl Blocking {
             if lines.saturating_mul(all_terms) as f64 * bytes > cache_budget() as f64 { 2.0 } else { 1.0 }
         };
         // Memory delivers short pieces of long rows slowly.
-        let is_in_memory = n.saturating_mul(all_terms).saturating_mul(engine.input.size()) > 8 << 20;
+        let row_bytes = n.saturating_mul(engine.input.size());
+        let is_in_memory = row_bytes.saturating_mul(all_terms) > 8 << 20 && row_bytes > 8 * LINE;
         let b = if self.pack_b {
             let is_piecemeal = is_in_memory && shape.b_contiguous()[1] && path != Path::Stream;
             let padded = k * depth.next_multiple_of(step) as f64 / depth.max(1) as f64;
@@ -294,14 +297,14 @@ impl Blocking {
         } else {
             let stride = shape.product.b.row.unsigned_abs() as usize * engine.input.size();
             if path == Path::Direct && !is_compact(stride, self.pass_columns * self.pass_terms) {
-                sums *= 1.4 - 0.4 * (tiling.height(tiling.width) as f64 / rows).min(1.0);
+                sums *= 1.3 - 0.3 * (tiling.height(tiling.width) as f64 / rows).min(1.0);
             } else if path != Path::Prepacked {
                 // Its rows may straddle lines.
                 sums *= 1.01;
             }
-            let bytes_per_cycle = match (is_in_memory && tiling.kind == Kind::Widening, path) {
-                (true, Path::Direct) => 5.0,
-                (true, _) => 7.0,
+            let bytes_per_cycle = match path {
+                Path::Direct if is_in_memory && !shape.sparse => 4.0,
+                Path::Stream if is_in_memory => 8.0,
                 _ => 32.0,
             };
             k.min(rows * terms) * width * bytes / bytes_per_cycle
