@@ -132,7 +132,7 @@ unsafe fn amx_tile<M: Mac, const DOWN: usize, const ACROSS: usize>(sweep: &Sweep
 macro_rules! tiles {
     (16, $($kernel:tt)*) => { tiles!([1: 4 8] [2: 1 2 4 6]; $($kernel)*) };
     (32, $($kernel:tt)*) => { tiles!([1: 4 8] [2: 4 8] [3: 4 8] [4: 1 2 4 6]; $($kernel)*) };
-    (few 16, $($kernel:tt)*) => { tiles!([1: 4] [2: 1 4]; $($kernel)*) };
+    (few 16, $($kernel:tt)*) => { tiles!([1: 4] [2: 1 4 6] [3: 2] [4: 1 2]; $($kernel)*) };
     (few 32, $($kernel:tt)*) => { tiles!([1: 8] [2: 8] [3: 4] [4: 1 4]; $($kernel)*) };
     ($([$vectors:literal: $($rows:literal)*])*; $module:ident, $mac:ty) => {
         &[$(&[$(($rows, $module::tile::<$mac, $rows, $vectors>)),*]),*]

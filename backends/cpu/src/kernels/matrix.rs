@@ -67,7 +67,7 @@ impl Matrix {
 /// # Safety
 ///
 /// Both lines are valid and disjoint.
-pub(super) unsafe fn copy_strided(to: (*mut u8, isize), from: (*const u8, isize), size: usize, count: usize) {
+pub(crate) unsafe fn copy_strided(to: (*mut u8, isize), from: (*const u8, isize), size: usize, count: usize) {
     unsafe fn copy<T>((to, to_step): (*mut u8, isize), (from, from_step): (*const u8, isize), count: usize) {
         for i in 0..count as isize {
             // SAFETY: the caller vouches for the lines.

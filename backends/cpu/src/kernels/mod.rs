@@ -14,6 +14,6 @@ mod tile;
 pub(crate) use activation::activate;
 pub(crate) use engine::{Engine, Sizes, engines};
 pub(crate) use finish::Epilogue;
-pub(crate) use matrix::Matrix;
+pub(crate) use matrix::{Matrix, copy_strided};
 pub(crate) use pack::Pack;
 pub(crate) use tile::{Places, Run, Segment, Store, Sweep, TileKernel};

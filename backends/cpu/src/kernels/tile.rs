@@ -206,7 +206,8 @@ unsafe fn bare_tiles<M: Mac, const ROWS: usize, const MOST: usize>(
 /// Asks for the lines that a tile ends with, so that they arrive while it sums.
 #[inline(always)]
 pub(super) fn prefetch_sums(sweep: &Sweep<'_>, run: &Run<'_>, at: Places<*mut u8>, bytes: usize) {
-    let (mut line, step) = if at.carry.is_null() { (at.out, sweep.down.out) } else { (at.carry, sweep.down.carry) };
+    // A carry that is absent, or the same for every row, is not what a tile would wait for.
+    let (mut line, step) = if sweep.down.carry == 0 { (at.out, sweep.down.out) } else { (at.carry, sweep.down.carry) };
     for _ in 0..run.rows {
         for offset in (0..bytes).step_by(LINE) {
             prefetch::<false>(line.wrapping_add(offset));

@@ -24,7 +24,7 @@ use super::{
     weights::PackedWeights,
 };
 use crate::{
-    kernels::{Matrix, Pack, Places, Segment, Store, Sweep},
+    kernels::{Matrix, Pack, Places, Segment, Store, Sweep, copy_strided},
     simd::LINE,
     threads::{parallel_for, scratch},
 };
@@ -248,6 +248,17 @@ impl Task<'_> {
         }
         let (depth, count) = (pass.terms.len(), pass.columns.len());
         let (from, words) = (b.from(pass.columns.start * block_k, 0).transposed(), tiling.packed_depth(depth));
+        if tiling.is_dot() {
+            let (size, pitch) = (engine.input.size(), self.plan.blocking.column_pitch());
+            for col in 0..cols.len() {
+                let to = (self.scratch.wrapping_add(col * pitch), size as isize);
+                // SAFETY: the column is part of B, and the plan has room for it.
+                unsafe { copy_strided(to, (from.from(col, 0).at, from.col), size, count * depth) };
+            }
+            let at = self.scratch.wrapping_sub(pass.columns.start * depth * size);
+            let [step, block, panel] = [pitch, depth * size, tiling.width * pitch].map(|bytes| bytes as isize);
+            return Panels { at, step, block, panel, ahead: 0 };
+        }
         let to_panel = count * words * step;
         let mut job =
             Pack { to_panel, bias: engine.bias, ..Pack::new(from, [cols.len(), depth], words, self.scratch, step) };

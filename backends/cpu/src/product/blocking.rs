@@ -30,7 +30,7 @@ pub(super) enum Path {
     Fringe,
     /// For few rows of A: B is read once, a few whole rows at a time, as the prefetchers like it.
     Stream,
-    /// For few columns of B: the dot kernels.
+    /// For few columns of B: the dot kernels. Columns that are not contiguous are gathered first.
     Dot,
 }
 
@@ -128,7 +128,7 @@ impl Blocking {
                     && (1..=engine.lanes / 2).contains(&(n % engine.lanes))
             }
             Path::Stream => !shape.sparse && m <= 64 && k > 64 && shape.b_contiguous()[1],
-            Path::Dot => !engine.dots.is_empty() && n <= 32 && shape.a_contiguous()[0] && shape.b_contiguous()[0],
+            Path::Dot => !engine.dots.is_empty() && n <= 32 && shape.a_contiguous()[0],
         };
         if !serves {
             return None;
@@ -144,7 +144,12 @@ impl Blocking {
         };
         let tiling = Tiling::best(engine, kind, rows, (n - left_over).max(1));
         let budget = cache_budget();
-        let pack_b = matches!(path, Path::Packed | Path::Fringe) || (path == Path::Stream && in_place.is_none());
+        let pack_b = match path {
+            Path::Packed | Path::Fringe => true,
+            Path::Prepacked | Path::Direct => false,
+            Path::Stream => in_place.is_none(),
+            Path::Dot => !shape.b_contiguous()[0],
+        };
         let most_words = match path {
             // Each pass adds to all the sums, and each row of B in it is one more stream from memory.
             Path::Stream if pack_b => 64,
@@ -289,7 +294,9 @@ impl Blocking {
         // Memory delivers short pieces of long rows slowly.
         let row_bytes = n.saturating_mul(engine.input.size());
         let is_in_memory = row_bytes.saturating_mul(all_terms) > 8 << 20 && row_bytes > 8 * LINE;
-        let b = if self.pack_b {
+        let b = if self.pack_b && tiling.is_dot() {
+            1.5 * k * width
+        } else if self.pack_b {
             let is_piecemeal = is_in_memory && shape.b_contiguous()[1] && path != Path::Stream;
             let padded = k * depth.next_multiple_of(step) as f64 / depth.max(1) as f64;
             remoteness(n) * tiling.packing_cycles(width, padded, shape.b_contiguous(), true)
@@ -334,6 +341,12 @@ impl Blocking {
         if shape.sparse { words * engine.word() } else { pitch(engine, words) }
     }
 
+    /// Bytes from one column of B to the next, once they are gathered for the dot kernels.
+    pub(super) fn column_pitch(&self) -> usize {
+        let engine = self.tiling.engine;
+        pitch(engine, (self.pass_columns * self.pass_terms * engine.input.size()).div_ceil(engine.word()))
+    }
+
     /// Bytes from where the kernel reads A to where it will be a little later: the next strip, or the next block row.
     pub(super) fn a_ahead(&self, shape: &Shape) -> isize {
         let (a, size) = (&shape.product.a, self.tiling.engine.input.size() as isize);
@@ -361,7 +374,11 @@ impl Blocking {
     fn regions(&self, shape: &Shape) -> Regions {
         let (Self { tiling, outlet, grid, .. }, Product { m, n, .. }) = (self, shape.product);
         let (m, n, word) = (m as usize, n as usize, tiling.engine.word());
-        let b = self.pass_columns * tiling.packed_depth(self.pass_terms) * self.block_cols * word;
+        let b = if tiling.is_dot() {
+            self.block_cols * self.column_pitch()
+        } else {
+            self.pass_columns * tiling.packed_depth(self.pass_terms) * self.block_cols * word
+        };
         let a = self.pass_columns * self.a_pitch(shape) * if self.keeps_a() { grid.rows } else { self.group_rows };
         let (rows, cols) = match grid.splits {
             1 if outlet.in_place => (0, 1),

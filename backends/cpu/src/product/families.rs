@@ -152,7 +152,7 @@ impl Family<Cpu, GemmProblem> for Dense {
             Way::Blocked(shape, blocking) => (shape, blocking),
         };
         let constant = if swapped { structure.a } else { structure.b };
-        let wanted = blocking.pack_b && blocking.fringe.is_none() && !constant.is_null();
+        let wanted = blocking.pack_b && blocking.fringe.is_none() && !blocking.tiling.is_dot() && !constant.is_null();
         let plan = if wanted { self.prepacked(blocking.tiling.engine, shape, structure.id, constant)? } else { None };
         let plan = plan.unwrap_or_else(|| Blocked::new(shape, blocking, None));
         Ok(Box::new(Prepared { plan, swapped, run: Blocked::run }))
