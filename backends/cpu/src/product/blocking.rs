@@ -16,6 +16,8 @@ use crate::{
 
 /// The most rows and columns of a task, which bound its scratch memory.
 const TASK_SIDE: usize = 1056;
+/// An operand of more bytes than this is taken to come from memory.
+const CACHED_BYTES: usize = 8 << 20;
 
 /// The ways through the blocked driver.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -150,14 +152,17 @@ impl Blocking {
             Path::Stream => in_place.is_none(),
             Path::Dot => !shape.b_contiguous()[0],
         };
+        let longest = 2 * budget / (tiling.width * word);
         let most_words = match path {
             // Each pass adds to all the sums, and each row of B in it is one more stream from memory.
             Path::Stream if pack_b => 64,
             Path::Stream => 16,
             Path::Dot => k.max(1).next_multiple_of(64),
+            // A large A is too slow to read again for each panel, so passes keep only some 128 terms of a row.
+            _ if shape.has_large_blocks() => ((128.0 / shape.density()) as usize).clamp(256, 4096).min(longest),
             Path::Direct if shape.sparse && shape.a_is_words(engine) => k.next_multiple_of(64),
             // A sparse row has few terms in a pass, so its passes are as long as one panel allows.
-            _ if shape.sparse => (2 * budget / (tiling.width * word)).min(4096),
+            _ if shape.sparse => longest.min(4096),
             // Many rows make few passes worth the most, and few rows make wide reads of B so.
             _ => (budget / word / (if m >= 512 { 128 } else { 256 }).min(2 * n.next_multiple_of(tiling.width)))
                 .clamp(1024 / word, 4096),
@@ -293,7 +298,7 @@ impl Blocking {
         };
         // Memory delivers short pieces of long rows slowly.
         let row_bytes = n.saturating_mul(engine.input.size());
-        let is_in_memory = row_bytes.saturating_mul(all_terms) > 8 << 20 && row_bytes > 8 * LINE;
+        let is_in_memory = row_bytes.saturating_mul(all_terms) > CACHED_BYTES && row_bytes > 8 * LINE;
         let b = if self.pack_b && tiling.is_dot() {
             1.5 * k * width
         } else if self.pack_b {
@@ -353,7 +358,7 @@ impl Blocking {
         let height = self.tiling.height(self.tiling.width);
         if self.pack_a {
             (height * self.a_pitch(shape)) as isize
-        } else if shape.sparse {
+        } else if shape.sparse && (self.tiling.is_dot() || !(self.many_passes && shape.has_large_blocks())) {
             a.batch[1] as isize * size * shape.row_blocks.ceil() as isize
         } else {
             let (row_bytes, strip) = (self.pass_terms as isize * size, height as isize * a.row as isize * size);

@@ -25,6 +25,17 @@ impl Shape {
         [self.product.m, self.product.n, self.product.k].map(|length| length as usize)
     }
 
+    /// The part of A that its blocks cover.
+    pub(super) fn density(&self) -> f64 {
+        self.row_blocks * self.block[1] as f64 / self.product.k.max(1) as f64
+    }
+
+    /// Whether A is sparse, with tall blocks and far more values than a core's cache holds.
+    pub(super) fn has_large_blocks(&self) -> bool {
+        let values = self.product.m as f64 * self.row_blocks * self.block[1] as f64;
+        self.sparse && self.block[0] >= 32 && values > f64::from(1 << 20)
+    }
+
     /// Whether A's rows, and its columns, are contiguous inside a block.
     pub(super) fn a_contiguous(&self) -> [bool; 2] {
         contiguous(&self.product.a, self.block)
