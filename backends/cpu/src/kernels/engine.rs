@@ -12,6 +12,7 @@ use super::{
     mac::{BIAS, Float, Mac, Pairs},
     matrix::Matrix,
     pack::{Pack, Packer},
+    pool::{Bag, Pooler},
     tile::{Run, Sweep, TileKernel},
 };
 #[cfg(target_arch = "x86_64")]
@@ -51,6 +52,7 @@ pub(crate) struct Engine {
     pub(crate) transpose: Packer,
     /// The epilogue in the sums' type, and in f32.
     pub(crate) finish: [Finisher; 2],
+    pub(crate) pool: Pooler,
 
     /// Cycles that a word of A and a vector of B take when nothing waits, and when a sum waits for its last step.
     pub(crate) issue: f64,
@@ -99,6 +101,7 @@ macro_rules! compile {
                 (job: &Pack));
             compile!(@routine $($features)?; finish::finish [I: Isa, T: Element] [I, T]
                 (epilogue: &Epilogue, sums: Matrix, size: [usize; 2]));
+            compile!(@routine $($features)?; pool::pool [I: Isa] [I] (bag: &Bag<'_>));
         }
     };
     (@routine $($features:literal)?; $file:ident::$name:ident [$($bounds:tt)*] [$($generics:ident),*]
@@ -171,6 +174,7 @@ macro_rules! engine {
                 _ => $base::pack::<Float<I, f32>, f32, false>,
             },
             finish: [$base::finish::<I, Sum>, $base::finish::<I, f32>],
+            pool: $base::pool::<I>,
             issue: $issue,
             latency: $latency,
         }

@@ -195,7 +195,7 @@ unsafe fn load<I: Isa, T: Element>(from: Matrix, count: usize) -> I::V {
 
 /// Stores `count` values of `T` at the start of a matrix's first row.
 #[inline(always)]
-unsafe fn store<I: Isa, T: Element>(to: Matrix, values: I::V, count: usize) {
+pub(super) unsafe fn store<I: Isa, T: Element>(to: Matrix, values: I::V, count: usize) {
     let (size, mut buffer) = (to.dtype.size(), MaybeUninit::<[u8; LINE]>::uninit());
     let strided = to.col != size as isize;
     let at = if strided { buffer.as_mut_ptr().cast() } else { to.at };

@@ -9,6 +9,7 @@ mod finish;
 mod mac;
 mod matrix;
 mod pack;
+mod pool;
 mod tile;
 
 pub(crate) use activation::activate;
@@ -16,4 +17,5 @@ pub(crate) use engine::{Engine, Sizes, engines};
 pub(crate) use finish::Epilogue;
 pub(crate) use matrix::{Matrix, copy_strided};
 pub(crate) use pack::Pack;
+pub(crate) use pool::Bag;
 pub(crate) use tile::{Places, Run, Segment, Store, Sweep, TileKernel};
