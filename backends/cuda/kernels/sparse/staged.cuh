@@ -44,7 +44,8 @@ DEVICE void load_dense_tile(const RunParams &p, const Tile &tile, u8 *dense, i32
     constexpr u32 ACROSS = DEPTH / 16;
     const u32 term = threadIdx.x % ACROSS * VECTOR, first = threadIdx.x / ACROSS;
     const i32 row = row_of(term), left = row < 0 ? 0 : columns - first;
-    u64 from = tile.dense + first * column_bytes + (u64)(u32)row * IN_BYTES;
+    // Even a copy of no bytes has to be aligned.
+    u64 from = tile.dense + first * column_bytes + (u64)max(row, 0) * IN_BYTES;
     UNROLL for (int column = 0; column < COLUMNS; column += THREADS / ACROSS, from += THREADS / ACROSS * column_bytes) {
       copy_async<16>(shared_offset(dense) + dense_offset(term, first) + column * DEPTH, from, column < left ? 16 : 0);
     }
@@ -74,7 +75,7 @@ DEVICE void load_dense_tile(const RunParams &p, const Tile &tile, u8 *dense, i32
       const u32 line = (i * THREADS + threadIdx.x) / ACROSS, inside = (i * THREADS + threadIdx.x) % ACROSS * SIZE;
       const u32 term = DENSE_K ? inside : line, column = DENSE_K ? line : inside;
       const i32 row = row_of(term);
-      const u64 from = tile.dense + (u32)row * row_bytes + column * column_bytes;
+      const u64 from = tile.dense + max(row, 0) * row_bytes + column * column_bytes;
       return Piece{dense + dense_offset(term, column), from, row >= 0 && (i32)column < columns ? DENSE_PIECE : 0};
     });
   }
