@@ -64,8 +64,9 @@ fn inner_loop(assembly: &str) -> Option<Vec<&str>> {
 fn audit(device: &str, program: &Program) -> Result<String> {
     let [facts, assembly] = build(device, program)?;
     ensure!(!facts.contains("spill_size"), "it spills");
-    // Without this the driver takes the kernel to use no memory, and ignores the request to keep allocations resident.
-    ensure!(facts.contains("indirect_stateless_count"), "the compiler did not notice the addresses in its parameter");
+    // The driver keeps allocations resident only for a kernel that follows a loaded address or has one in its parameter.
+    let noticed = ["indirect_stateless_count", "is_ptr"].iter().any(|fact| facts.contains(fact));
+    ensure!(noticed, "the compiler did not notice the addresses in its parameter");
     let Some(lanes) = setting(program, "SUB_GROUP") else { return Ok("no spills".into()) };
     ensure!(!facts.contains("private_size"), "it keeps an array in memory");
 

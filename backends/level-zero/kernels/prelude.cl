@@ -10,6 +10,11 @@ typedef uint u32;
 typedef long i64;
 typedef ulong u64;
 
+// On f64, which is type 1, the compiler would take sub-groups of 32 and spill. Every device has those of 16.
+#if IN_TYPE == 1
+#define SUB_GROUP 16
+#endif
+
 // A kernel that depends on the size of its sub-groups defines it.
 #ifdef SUB_GROUP
 #define SIZES __attribute__((reqd_work_group_size(THREADS, 1, 1), intel_reqd_sub_group_size(SUB_GROUP)))

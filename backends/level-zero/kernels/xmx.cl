@@ -144,13 +144,14 @@ DEVICE void store_fragment(const Epilogue *e, const Targets *at, i64 row, int ro
 }
 
 // Registers cannot be indexed, so each pass picks its fragment. The loop keeps the epilogue to one copy.
+// Picking whole vectors would make the compiler copy all the sums first, and spill.
 DEVICE void store_tile(const TiledParams *p, const Tile *tile, Sums sums) {
   if (turn() != 0) return;
   const Targets at = targets_at(&p->product.epilogue, tile->entry);
   _Pragma("unroll 1") for (int f = 0; f < FRAGMENTS_M * FRAGMENTS_N; f++) {
     float8 picked = sums[0][0];
     UNROLL for (int g = 1; g < FRAGMENTS_M * FRAGMENTS_N; g++) {
-      if (f == g) picked = sums[g / FRAGMENTS_N][g % FRAGMENTS_N];
+      UNROLL for (int r = 0; r < 8; r++) picked[r] = f == g ? sums[g / FRAGMENTS_N][g % FRAGMENTS_N][r] : picked[r];
     }
     const int top = tile->top + part_top() + f / FRAGMENTS_N * 8;
     const int col = tile->left + part_left() + f % FRAGMENTS_N * SUB_GROUP + get_sub_group_local_id();

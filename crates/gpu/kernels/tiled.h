@@ -76,11 +76,15 @@ KERNEL(tiled, TiledParams) {
       }
     }
 
-    // Each thread parks a row of its sums in shared memory, so that the long epilogue can stay a loop.
+    // Each thread parks its first row of sums in shared memory and moves the others up, so that the long epilogue can
+    // stay a loop.
     const Targets at = targets_at(&q->epilogue, entry);
     sync_block();
-    UNROLL for (int i = 0; i < SIDE; i++) {
-      UNROLL for (int j = 0; j < SIDE; j++) b_tile[j * THREADS + thread] = sums[i][j];
+    _Pragma("unroll 1") for (int i = 0; i < SIDE; i++) {
+      UNROLL for (int j = 0; j < SIDE; j++) {
+        b_tile[j * THREADS + thread] = sums[0][j];
+        UNROLL for (int next = 1; next < SIDE; next++) sums[next - 1][j] = sums[next][j];
+      }
       const i64 inside = top + row + i * (TILE_M / SIDE), end = inside < p.block_m ? q->n : 0;
       _Pragma("unroll 1") for (int j = 0; j < SIDE; j++) {
         const i64 column = left + col + j * (TILE_N / SIDE);
