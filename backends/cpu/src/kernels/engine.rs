@@ -42,6 +42,8 @@ pub(crate) struct Engine {
     pub(crate) narrow: Option<DType>,
 
     pub(crate) tiles: Sizes,
+    /// The same, and a wider and lower size that suits short bands. There may be none.
+    pub(crate) low: Sizes,
     /// The kernels for a few rows, which widen a 16-bit B where it is. There may be none.
     pub(crate) widening: Sizes,
     /// The kernels for a few columns, each of which counts as a vector. There may be none.
@@ -135,6 +137,7 @@ unsafe fn amx_tile<M: Mac, const DOWN: usize, const ACROSS: usize>(sweep: &Sweep
 macro_rules! tiles {
     (16, $($kernel:tt)*) => { tiles!([1: 4 8] [2: 1 2 4 6]; $($kernel)*) };
     (32, $($kernel:tt)*) => { tiles!([1: 4 8] [2: 4 8] [3: 4 8] [4: 1 2 4 6]; $($kernel)*) };
+    (low, $($kernel:tt)*) => { tiles!([1: 4 8] [2: 1 2 4 6] [3: 2 4]; $($kernel)*) };
     (few 16, $($kernel:tt)*) => { tiles!([1: 4] [2: 1 4 6] [3: 2] [4: 1 2]; $($kernel)*) };
     (few 32, $($kernel:tt)*) => { tiles!([1: 8] [2: 8] [3: 4] [4: 1 4]; $($kernel)*) };
     ($([$vectors:literal: $($rows:literal)*])*; $module:ident, $mac:ty) => {
@@ -165,6 +168,7 @@ macro_rules! engine {
             bias: if <$mac>::BIASED { BIAS } else { 0 },
             narrow: <$mac>::NARROW,
             tiles: tiles!($registers, $module, $mac),
+            low: &[],
             widening: &[],
             dots: dots!($registers, $module, $mac, $input),
             pack_along: $base::pack::<$mac, $input, false>,
@@ -181,15 +185,28 @@ macro_rules! engine {
     }};
 }
 
+/// The engine that multiplies `$input` as `$sum`. The low tiles need a fused instruction to fit in 16 registers.
+macro_rules! float_engine {
+    (Avx2, $registers:tt, $module:ident, $isa:ty, $sum:ty, $input:ty, $issue:expr) => {
+        Engine {
+            low: tiles!(low, $module, Float<$isa, $sum>),
+            ..engine!(Avx2, $registers, $module, $module, Float<$isa, $sum>, $input, $issue, 4.0)
+        }
+    };
+    ($level:ident, $registers:tt, $module:ident, $isa:ty, $sum:ty, $input:ty, $issue:expr) => {
+        engine!($level, $registers, $module, $module, Float<$isa, $sum>, $input, $issue, 4.0)
+    };
+}
+
 /// The engine that multiplies a 16-bit type as f32. The portable conversions are too slow to repeat in every tile.
 macro_rules! half_engine {
     (Portable, $registers:tt, $module:ident, $isa:ty, $input:ty, $issue:expr) => {
-        engine!(Portable, $registers, $module, $module, Float<$isa, f32>, $input, $issue, 4.0)
+        float_engine!(Portable, $registers, $module, $isa, f32, $input, $issue)
     };
     ($level:ident, $registers:tt, $module:ident, $isa:ty, $input:ty, $issue:expr) => {
         Engine {
             widening: tiles!(few $registers, $module, Widening<$isa, $input>),
-            ..engine!($level, $registers, $module, $module, Float<$isa, f32>, $input, $issue, 4.0)
+            ..float_engine!($level, $registers, $module, $isa, f32, $input, $issue)
         }
     };
 }
@@ -198,8 +215,8 @@ macro_rules! half_engine {
 macro_rules! every_type {
     ($level:ident, $registers:tt, $module:ident, $isa:ty, $issue:expr) => {
         &[
-            engine!($level, $registers, $module, $module, Float<$isa, f32>, f32, $issue, 4.0),
-            engine!($level, $registers, $module, $module, Float<$isa, f64>, f64, $issue, 4.0),
+            float_engine!($level, $registers, $module, $isa, f32, f32, $issue),
+            float_engine!($level, $registers, $module, $isa, f64, f64, $issue),
             half_engine!($level, $registers, $module, $isa, f16, $issue),
             half_engine!($level, $registers, $module, $isa, bf16, $issue),
             engine!($level, $registers, $module, $module, Pairs<$isa>, i8, 1.0, 2.0),

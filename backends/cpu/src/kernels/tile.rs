@@ -271,6 +271,7 @@ unsafe fn accumulate<M: Mac, const ROWS: usize, const VECTORS: usize, const UNPA
     let block_depth = 4 / M::TERMS;
     let block_rows = clamped(ROWS, block_depth as isize * word);
     let is_block = is_contiguous && !is_short && sweep.depth == block_depth;
+    let is_narrow = VECTORS == 2 || (VECTORS == 3 && M::Isa::BYTES < LINE);
     // SAFETY: all these are the tile's own bytes of A and B.
     unsafe {
         let mut odd = [[M::Isa::zero(); VECTORS]; ROWS];
@@ -282,18 +283,9 @@ unsafe fn accumulate<M: Mac, const ROWS: usize, const VECTORS: usize, const UNPA
                     from = add_words::<M, ROWS, VECTORS, UNPACKED>(sums, contiguous, from, &block_rows, 1, last_bytes);
                 }
             }
-        } else if VECTORS == 2 && M::TERMS == 1 && !is_few && !UNPACKED && is_contiguous {
-            // Steps at known offsets need no sums of addresses, which would be a quarter of a narrow tile's loop.
-            for mut from in sweep.starts(at) {
-                for turn in 0..sweep.depth / 4 {
-                    if looks_ahead && turn.is_multiple_of(LINE / 4 / size_of::<M::Sum>()) {
-                        prefetch_rows(from.0.wrapping_offset(sweep.a_ahead), rows);
-                    }
-                    // The compiler would otherwise keep a running address for each row, most of them in memory.
-                    from.0 = black_box(from.0);
-                    from = add_words::<M, ROWS, VECTORS, false>(sums, contiguous, from, rows, 4, last_bytes);
-                }
-                add_words::<M, ROWS, VECTORS, false>(sums, contiguous, from, rows, sweep.depth % 4, last_bytes);
+        } else if is_narrow && M::TERMS == 1 && !is_few && !UNPACKED && is_contiguous {
+            for from in sweep.starts(at) {
+                add_unrolled::<M, ROWS, VECTORS>(sums, contiguous, from, rows, looks_ahead);
             }
         } else {
             for mut from in sweep.starts(at) {
@@ -324,6 +316,42 @@ unsafe fn accumulate<M: Mac, const ROWS: usize, const VECTORS: usize, const UNPA
         if is_few {
             unroll!(i < ROWS => unroll!(v < VECTORS => sums[i][v] = M::Isa::add::<M::Sum>(sums[i][v], odd[i][v])));
         }
+    }
+}
+
+/// Adds a segment in steps at known offsets. Sums of addresses would be a quarter of a narrow tile's loop.
+#[inline(always)]
+unsafe fn add_unrolled<M: Mac, const ROWS: usize, const VECTORS: usize>(
+    sums: &mut [[Vector<M>; VECTORS]; ROWS],
+    sweep: &Sweep<'_>,
+    mut from: (*const u8, *const u8),
+    rows: &[isize; ROWS],
+    looks_ahead: bool,
+) {
+    const TURNS: usize = 4;
+    let (packed, line) = (&Sweep { b_step: (VECTORS * M::Isa::BYTES) as isize, ..*sweep }, LINE / size_of::<M::Sum>());
+    // Three vectors leave the compiler no register to spare, and in a longer loop it spills.
+    let lines = if VECTORS == 2 && sweep.b_step == packed.b_step { sweep.depth / line } else { 0 };
+    let start = |a: *const u8, starts_line: bool| {
+        if looks_ahead && starts_line {
+            prefetch_rows(a.wrapping_offset(sweep.a_ahead), rows);
+        }
+        // The compiler would otherwise keep a running address for each row, most of them in memory.
+        black_box(a)
+    };
+    // SAFETY: the caller passes a segment of A and B.
+    unsafe {
+        for _ in 0..lines {
+            from.0 = start(from.0, true);
+            unroll!(turn < TURNS => if 4 * turn < line {
+                from = add_words::<M, ROWS, VECTORS, false>(sums, packed, from, rows, 4, 0);
+            });
+        }
+        for turn in 0..(sweep.depth - lines * line) / 4 {
+            from.0 = start(from.0, turn.is_multiple_of(line / 4));
+            from = add_words::<M, ROWS, VECTORS, false>(sums, sweep, from, rows, 4, 0);
+        }
+        add_words::<M, ROWS, VECTORS, false>(sums, sweep, from, rows, sweep.depth % 4, 0);
     }
 }
 

@@ -144,6 +144,7 @@ impl Blocking {
             Path::Direct | Path::Stream => in_place.unwrap_or(Kind::Tiles),
             _ => Kind::Tiles,
         };
+        let kind = if shape.sparse { kind.for_bands(engine, block_m) } else { kind };
         let tiling = Tiling::best(engine, kind, rows, (n - left_over).max(1));
         let budget = cache_budget();
         let pack_b = match path {
@@ -171,7 +172,12 @@ impl Blocking {
         let pass_terms = if block_k > most_terms { even(block_k, most_terms, unit) } else { block_k.max(1) };
         let (columns, segment_words) = ((k / block_k.max(1)).max(1), tiling.packed_depth(pass_terms));
         let pass_columns = if pass_terms < block_k { 1 } else { even(columns, (most_words / segment_words).max(1), 1) };
-        let panels = (budget / (pass_columns * segment_words * tiling.width * word)).max(1);
+        let panel_bytes = pass_columns * segment_words * tiling.width * word;
+        let mut panels = (budget / panel_bytes).max(1);
+        // A block that ends in the middle of a cache line would read B's, and write the output's, twice.
+        if tiling.kind == Kind::Low && panels % 2 == 1 && (panels + 1) * panel_bytes <= 3 * budget / 2 {
+            panels += 1;
+        }
 
         let compact = is_compact(shape.product.a.col.unsigned_abs() as usize * word, pass_terms);
         // A tile register loads rows that straddle lines at half speed, which adds up if many panels use them.

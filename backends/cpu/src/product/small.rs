@@ -142,7 +142,7 @@ impl Small {
             return None;
         }
         let b_in_place = shape.b_in_place(engine);
-        let tiling = Tiling::best(engine, b_in_place.unwrap_or(Kind::Tiles), m, n);
+        let tiling = Tiling::best(engine, b_in_place.unwrap_or(Kind::Tiles).for_bands(engine, m), m, n);
         let outlet = Outlet::new(&tiling, &product);
         let lines = |wanted: bool, bytes: usize| if wanted { bytes.next_multiple_of(LINE) } else { 0 };
         let a_bytes = lines(!shape.a_is_words(engine), m * tiling.depth(k) * word);

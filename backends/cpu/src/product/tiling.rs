@@ -9,8 +9,16 @@ use crate::{
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
     Tiles,
+    Low,
     Widening,
     Dots,
+}
+
+impl Kind {
+    /// The kind for short bands, of `rows` each, whose B is in the cache.
+    pub(super) fn for_bands(self, engine: &Engine, rows: usize) -> Self {
+        if self == Self::Tiles && rows <= 32 && !engine.low.is_empty() { Self::Low } else { self }
+    }
 }
 
 /// An engine's kernels, and the width of B's panels.
@@ -30,6 +38,7 @@ impl Tiling {
     pub(super) fn best(engine: &'static Engine, kind: Kind, rows: usize, cols: usize) -> Self {
         let (sizes, lanes) = match kind {
             Kind::Tiles => (engine.tiles, engine.lanes),
+            Kind::Low => (engine.low, engine.lanes),
             Kind::Widening => (engine.widening, engine.lanes),
             Kind::Dots => (engine.dots, 1),
         };
