@@ -146,10 +146,10 @@ macro_rules! tiles {
 }
 
 macro_rules! dots {
-    (16, $($kernel:tt)*) => { dots!([1: 4] [2: 4]; $($kernel)*) };
-    (32, $($kernel:tt)*) => { dots!([1: 4] [2: 4] [3: 4] [4: 4]; $($kernel)*) };
-    ($([$cols:literal: $rows:literal])*; $module:ident, $mac:ty, $input:ty) => {
-        &[$(&[($rows, $module::dot::<$mac, $input, $rows, $cols>)]),*]
+    (16, $($kernel:tt)*) => { dots!([1: 1 4] [2: 2 4]; $($kernel)*) };
+    (32, $($kernel:tt)*) => { dots!([1: 1 4] [2: 2 4] [3: 4] [4: 4]; $($kernel)*) };
+    ($([$cols:literal: $($rows:literal)*])*; $module:ident, $mac:ty, $input:ty) => {
+        &[$(&[$(($rows, $module::dot::<$mac, $input, $rows, $cols>)),*]),*]
     };
 }
 

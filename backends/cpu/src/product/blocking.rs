@@ -17,7 +17,7 @@ use crate::{
 /// The most rows and columns of a task, which bound its scratch memory.
 const TASK_SIDE: usize = 1056;
 /// An operand of more bytes than this is taken to come from memory.
-const CACHED_BYTES: usize = 8 << 20;
+pub(super) const CACHED_BYTES: usize = 8 << 20;
 
 /// The ways through the blocked driver.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -130,7 +130,7 @@ impl Blocking {
                     && (1..=engine.lanes / 2).contains(&(n % engine.lanes))
             }
             Path::Stream => !shape.sparse && m <= 64 && k > 64 && shape.b_contiguous()[1],
-            Path::Dot => !engine.dots.is_empty() && n <= 32 && shape.a_contiguous()[0],
+            Path::Dot => shape.suits_dots(engine),
         };
         if !serves {
             return None;
@@ -157,6 +157,7 @@ impl Blocking {
         let most_words = match path {
             // Each pass adds to all the sums, and each row of B in it is one more stream from memory.
             Path::Stream if pack_b => 64,
+            Path::Stream if shape.product.count() as f64 * k as f64 * (n * word) as f64 <= CACHED_BYTES as f64 => 32,
             Path::Stream => 16,
             Path::Dot => k.max(1).next_multiple_of(64),
             // A large A is too slow to read again for each panel, so passes keep only some 128 terms of a row.
@@ -277,14 +278,14 @@ impl Blocking {
         let (Self { tiling, outlet, .. }, [block_m, block_k]) = (self, shape.block);
         let (engine, band) = (tiling.engine, block_m.min(rows));
         let (segments, depth) = if shape.sparse { (shape.row_blocks, block_k) } else { (1.0, k) };
-        let step = if tiling.is_dot() { engine.lanes } else { engine.granule } * engine.terms;
+        let step = tiling.step();
         // Starting a segment costs about as much as a part of one more step.
         let terms = segments * (depth.next_multiple_of(step) as f64 + 0.2 * step as f64);
         let passes = k.div_ceil(self.pass_columns * self.pass_terms).max(1) as f64;
         let (col_blocks, [rows, width, k]) =
             (cols.div_ceil(self.block_cols) as f64, [rows, cols, k].map(|length| length as f64));
         let (left_over, dots) = self.fringe.map_or((0, 0.0), |(cols, dots)| {
-            let terms = depth.next_multiple_of(engine.lanes * engine.terms) as f64;
+            let terms = depth.next_multiple_of(dots.step()) as f64;
             (cols, dots.cycles(band, cols, terms, passes) + 200.0 * passes)
         });
         let tiles = tiling.cycles(band, cols - left_over, terms, passes);
@@ -320,9 +321,14 @@ impl Blocking {
                 // Its rows may straddle lines.
                 sums *= 1.01;
             }
+            // The direct path takes a line of each row. From the last cache that is a little faster than streaming, and
+            // from memory three times slower, so it is only trusted with a B that is nearly sure to be cached.
+            let is_far =
+                row_bytes.saturating_mul(all_terms) > CACHED_BYTES / 4 && row_bytes > 4 * LINE && all_terms > 64;
             let bytes_per_cycle = match path {
-                Path::Direct if is_in_memory && !shape.sparse => 4.0,
+                Path::Direct if is_far && !shape.sparse => 4.0,
                 Path::Stream if is_in_memory => 8.0,
+                Path::Stream if is_far => 16.0,
                 _ => 32.0,
             };
             k.min(rows * terms) * width * bytes / bytes_per_cycle
@@ -366,14 +372,10 @@ impl Blocking {
             (height * self.a_pitch(shape)) as isize
         } else if shape.sparse && (self.tiling.is_dot() || !(self.many_passes && shape.has_large_blocks())) {
             a.batch[1] as isize * size * shape.row_blocks.ceil() as isize
+        } else if self.tiling.is_dot() {
+            self.tiling.dot_ahead(self.pass_terms, a.row as isize * size)
         } else {
-            let (row_bytes, strip) = (self.pass_terms as isize * size, height as isize * a.row as isize * size);
-            match (self.tiling.is_dot(), row_bytes) {
-                (false, _) => strip,
-                (true, ..=8192) => (2048 / row_bytes).max(1) * strip,
-                // A strip of longer rows would leave the cache again before it is read.
-                (true, _) => 512,
-            }
+            height as isize * a.row as isize * size
         }
     }
 

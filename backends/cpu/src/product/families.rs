@@ -80,15 +80,14 @@ impl fmt::Display for Config {
 }
 
 fn configs(engine: &'static Engine, shape: Shape, swapped: bool) -> impl Iterator<Item = Config> {
-    let small = if shape.sparse { None } else { Small::new(engine, &shape) };
+    let small = [(false, "small"), (true, "small-dot")]
+        .into_iter()
+        .filter(move |_| !shape.sparse)
+        .filter_map(move |(dots, name)| Some((name, Way::Small(Small::new(engine, &shape, dots)?))));
     let blocked = PATHS
         .into_iter()
         .filter_map(move |(path, name)| Some((name, Way::Blocked(shape, Blocking::new(engine, &shape, path)?))));
-    small.map(|small| ("small", Way::Small(small))).into_iter().chain(blocked).map(move |(path, way)| Config {
-        path,
-        swapped,
-        way,
-    })
+    small.chain(blocked).map(move |(path, way)| Config { path, swapped, way })
 }
 
 fn offers(level: Level, configs: impl Iterator<Item = Config>) -> Vec<Offer<Config>> {

@@ -51,6 +51,11 @@ impl Shape {
         engine.is_verbatim() && (engine.terms == 1 || self.a_contiguous()[0])
     }
 
+    /// Whether the dot kernels can read A, and B has few enough columns for them.
+    pub(super) fn suits_dots(&self, engine: &Engine) -> bool {
+        !engine.dots.is_empty() && self.product.n <= 32 && self.a_contiguous()[0]
+    }
+
     /// The microkernels that can read B where it is, if any do. Widening it again and again pays only for a few rows.
     pub(super) fn b_in_place(&self, engine: &Engine) -> Option<Kind> {
         let is_words = engine.is_verbatim() && engine.terms == 1;

@@ -8,7 +8,7 @@ use polygemm_core::{
 };
 
 use super::{
-    blocking::{is_compact, worth},
+    blocking::{CACHED_BYTES, is_compact, worth},
     operands::{Operands, Outlet, Shared, entry},
     parts,
     pattern::DENSE,
@@ -25,8 +25,6 @@ use crate::{
 const MOST_BYTES: usize = 192 << 10;
 /// Bytes that the products of a group may take up, so that they stay in the first-level cache.
 const GROUP_BYTES: usize = 20 << 10;
-/// A batch of up to this many bytes is likely to be in some cache, where prefetching it only takes time.
-const CACHED_BYTES: usize = 24 << 20;
 
 /// The strides of a group's kernels, for one place that their sums can go to.
 struct Route {
@@ -42,17 +40,45 @@ struct Tile {
     panel: usize,
     rows: usize,
     cols: usize,
-    /// Tiles of this size below each other. There are several only if a group is one product.
+    /// Tiles of this size below each other, and beside each other. There are several only if a group is one product.
     strips: usize,
+    panels: usize,
 }
 
 impl Tile {
+    /// The tiles of `m` x `n` sums: the whole panels strip by strip, so that the output is written in order, and then
+    /// the last columns.
+    fn cover(tiling: &Tiling, m: usize, n: usize) -> Vec<Self> {
+        let (whole, rest) = (n / tiling.width, n % tiling.width);
+        let blocks = [(0..whole, tiling.width), (whole..whole + 1, rest)].into_iter().filter(|(_, cols)| *cols > 0);
+        let tiles = blocks.flat_map(|(panels, cols)| {
+            parts(0..m, tiling.height(cols)).flat_map(move |strip| {
+                let (row, rows, kernel) = (strip.start, strip.len(), tiling.kernel(strip.len(), cols).1);
+                panels.clone().map(move |panel| Self { kernel, row, panel, rows, cols, strips: 1, panels: 1 })
+            })
+        });
+        tiles.collect()
+    }
+
+    /// Takes in the next tile, if one call can run both. A call costs as much as several steps.
+    fn join(&mut self, next: &Self, k: usize) -> bool {
+        let is_alike = (next.rows, next.cols) == (self.rows, self.cols);
+        let is_beside = is_alike && next.row == self.row;
+        let is_below = is_alike && next.panel == self.panel && self.panels == 1 && self.strips * k < 256;
+        self.panels += usize::from(is_beside);
+        self.strips += usize::from(is_below);
+        is_beside || is_below
+    }
+
     /// Runs this tile of `count` products, the first of which is at `at`.
     #[inline(always)]
     unsafe fn run(&self, route: &Route, sweep: &Sweep<'_>, at: Places<*mut u8>, count: usize) {
         let first = at.advanced(&sweep.down, self.row).advanced(&route.right, self.panel);
-        let (step, count) =
-            if self.strips > 1 { (&sweep.down.times(self.rows), self.strips) } else { (&route.next, count) };
+        let (step, count) = match (self.strips, self.panels) {
+            (1, 1) => (&route.next, count),
+            (1, panels) => (&route.right, panels),
+            (strips, _) => (&sweep.down.times(self.rows), strips),
+        };
         // SAFETY: the caller vouches for the products.
         unsafe { (self.kernel)(sweep, &Run { first, step, count, rows: self.rows, cols: self.cols }) }
     }
@@ -98,19 +124,24 @@ impl Route {
         if b_bytes > 0 {
             b = [width * word, tiling.packed_depth(k) as isize * word, b_bytes];
         }
+        let a_ahead = match (a_bytes, tiling.is_dot() && group == 1) {
+            (1.., _) => 0,
+            (_, true) => tiling.dot_ahead(k, a[0]),
+            _ => group.min(8) as isize * a[2],
+        };
 
         let route = |carry: [isize; 3], out: [isize; 3], narrow| Self {
             sweep: Sweep {
                 down: Places { a: a[0], b: 0, carry: carry[0], out: out[0] },
                 a_step: a[1],
-                b_step: b[0],
+                b_step: b[usize::from(tiling.is_dot())],
                 depth: depth as usize,
                 lacking: if a_bytes > 0 { 0 } else { tiling.lacking(k) },
                 segments: DENSE,
                 a_block: 0,
                 a_position: 0,
                 b_block: 0,
-                a_ahead: if a_bytes > 0 { 0 } else { group.min(8) as isize * a[2] },
+                a_ahead,
                 b_ahead: 0,
                 store: Store { narrow, ..Store::SUMS },
             },
@@ -134,35 +165,32 @@ fn stacks(Product { m, out, .. }: &Product) -> bool {
 }
 
 impl Small {
-    /// The plan for a dense product, if it is small.
-    pub(super) fn new(engine: &'static Engine, shape: &Shape) -> Option<Self> {
+    /// The plan for a dense product, if it is small. `dots` asks for the dot kernels, which read it in place.
+    pub(super) fn new(engine: &'static Engine, shape: &Shape, dots: bool) -> Option<Self> {
         let (product, [m, n, k], size) = (shape.product, shape.lengths(), engine.input.size());
         let (word, count) = (engine.word(), product.count() as usize);
         if m * k * size > MOST_BYTES || k * n * size > MOST_BYTES || m * n * word > MOST_BYTES {
             return None;
         }
-        let b_in_place = shape.b_in_place(engine);
+        if dots && !(shape.suits_dots(engine) && shape.b_contiguous()[0]) {
+            return None;
+        }
+        let b_in_place = if dots { Some(Kind::Dots) } else { shape.b_in_place(engine) };
         let tiling = Tiling::best(engine, b_in_place.unwrap_or(Kind::Tiles).for_bands(engine, m), m, n);
         let outlet = Outlet::new(&tiling, &product);
         let lines = |wanted: bool, bytes: usize| if wanted { bytes.next_multiple_of(LINE) } else { 0 };
-        let a_bytes = lines(!shape.a_is_words(engine), m * tiling.depth(k) * word);
+        let a_bytes = lines(!dots && !shape.a_is_words(engine), m * tiling.depth(k) * word);
         let b_bytes = lines(b_in_place.is_none(), n.next_multiple_of(tiling.width) * tiling.packed_depth(k) * word);
         let sums_bytes = lines(!outlet.in_place, m * outlet.sums_pitch(n));
         if a_bytes.max(b_bytes).max(sums_bytes) > MOST_BYTES {
             return None;
         }
-        let tiles = parts(0..n, tiling.width).enumerate().flat_map(|(panel, cols)| {
-            parts(0..m, tiling.height(cols.len())).map(move |strip| {
-                let (rows, cols) = (strip.len(), cols.len());
-                Tile { kernel: tiling.kernel(rows, cols).1, row: strip.start, panel, rows, cols, strips: 1 }
-            })
-        });
-        let mut tiles: Vec<_> = tiles.collect();
+        let mut tiles = Tile::cover(&tiling, m, n);
 
         let packing = |bytes: usize, lines: usize, contiguous, across| {
             if bytes == 0 { 0.0 } else { 20.0 + tiling.packing_cycles(lines as f64, k as f64, contiguous, across) }
         };
-        let each = tiling.cycles(m, n, k.next_multiple_of(engine.granule * engine.terms) as f64, 1.0)
+        let each = tiling.cycles(m, n, k.next_multiple_of(tiling.step()) as f64, 1.0)
             + packing(a_bytes, m, shape.a_contiguous(), false)
             + packing(b_bytes, n, shape.b_contiguous(), true)
             + outlet.cycles(&tiling, m as f64, n as f64)
@@ -177,17 +205,13 @@ impl Small {
         // With more than one tile the operands and the output have to stay in the cache too.
         let revisited = if tiles.len() > 1 { (m + n) * k * size + m * n * word } else { 0 };
         let fitting = GROUP_BYTES.checked_div(a_bytes + b_bytes + sums_bytes + revisited).unwrap_or(count);
-        let group = if product.is_indirect() { 1 } else { fitting.max(1) };
-        // A call of a kernel costs as much as several steps, so tiles of short sums share one.
-        tiles.dedup_by(|next, run| {
-            let joins =
-                group.min(count) == 1 && (next.panel, next.rows) == (run.panel, run.rows) && run.strips * k < 256;
-            run.strips += usize::from(joins);
-            joins
-        });
+        // A product of many tiles fills its own calls, and is better read in order.
+        let group = if product.is_indirect() || tiles.len() >= 6 { 1 } else { fitting.max(1) };
+        tiles.dedup_by(|next, run| group.min(count) == 1 && run.join(next, k));
         let per_task = if threads > 1 { count.div_ceil(16 * threads) } else { count };
         // The kernels prefetch the long rows of an A that is in place. The rest is asked for between tiles, if its batch is dense.
-        let is_in_memory = count.saturating_mul((m * k + k * n + m * n) * size) > CACHED_BYTES;
+        // Where it may be in a cache, tiny products lose more time by asking than they gain.
+        let is_in_memory = count.saturating_mul((m * k + k * n + m * n) * size) > group.min(3) * CACHED_BYTES;
         let share = |layout: &Layout, elements: usize, wanted: bool| {
             let is_dense = (1..=2 * elements as i64).contains(&layout.batch[1]) && layout.row.min(layout.col) >= 0;
             if is_in_memory && wanted && is_dense && tiles.len() > 1 {

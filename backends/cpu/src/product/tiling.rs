@@ -71,6 +71,20 @@ impl Tiling {
         *self.kernels(cols).iter().find(|&&(most, _)| most >= rows).expect("no tile is taller than `height`")
     }
 
+    /// The terms that a kernel takes at a time.
+    pub(super) fn step(&self) -> usize {
+        self.engine.terms * if self.is_dot() { self.engine.lanes } else { self.engine.granule }
+    }
+
+    /// [`Sweep::a_ahead`] for dot kernels that go down rows of `terms`, which are `pitch` bytes apart.
+    pub(super) fn dot_ahead(&self, terms: usize, pitch: isize) -> isize {
+        match terms.max(1) * self.engine.input.size() {
+            bytes @ ..=8192 => ((2048 / bytes).max(1) * self.height(self.width)) as isize * pitch,
+            // A strip of longer rows would leave the cache again before it is read.
+            _ => 512,
+        }
+    }
+
     /// The depth that a kernel is given for a stretch of `terms`.
     #[inline]
     pub(super) fn depth(&self, terms: usize) -> usize {
@@ -136,7 +150,8 @@ impl Tiling {
             let step = ((height + conversions) * vectors * issue).max(latency);
             if self.is_dot() {
                 let step = if self.engine.is_verbatim() { step } else { step + 0.75 * (height + vectors) };
-                words / lanes as f64 * 1.1 * step.max(height + vectors) + passes * (10.0 + 4.0 * height)
+                words / lanes as f64 * 1.1 * step.max(height + vectors)
+                    + passes * (10.0 + if cols > 1 { 14.0 } else { 4.0 } * height)
             } else if granule > 1 {
                 words * step + passes * (150.0 + 2.0 * height * vectors)
             } else {
