@@ -144,8 +144,8 @@ KERNEL(skinny, SkinnyParams) {
       ((Sum *)__cvta_shared_to_generic(memory))[(warp_k * ROWS + row) * SUM_PITCH + col] = sums[i][j];
     }
   }
+  sync_block();
   if (SPLIT > 1) sync_cluster();
-  else sync_block();
   reduce(q, entry, memory, left);
   // A block's shared memory must stay until the others have read it.
   if (SPLIT > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");

@@ -47,8 +47,15 @@ template <int MN, int EXTENT, int SHIFTED> struct Operand {
 
   template <int COUNT, int GAP> DEVICE void load(Cursor &cursor, u32 to) const {
     const u32 valid = max(0, min(cursor.bytes, 16));
-    UNROLL for (int line = 0; line < COUNT * GAP; line += GAP) {
-      copy_async<16>(to + line * PITCH, cursor.from + line * stride, line < cursor.lines ? valid : 0);
+    const auto bytes_left = [&](int line) { return (cursor.lines - 1 - line) * stride + cursor.bytes; };
+    if (valid % 16 == 0 || bytes_left((COUNT - 1) * GAP) >= 16) {
+      UNROLL for (int line = 0; line < COUNT * GAP; line += GAP) {
+        copy_async<16>(to + line * PITCH, cursor.from + line * stride, line < cursor.lines ? valid : 0);
+      }
+    } else {
+      _Pragma("unroll 1") for (int line = 0; line < COUNT * GAP; line += GAP) {
+        copy_before_end(to + line * PITCH, cursor.from + line * stride, line < cursor.lines ? valid : 0, bytes_left(line));
+      }
     }
     cursor.from += MN ? TILE_K * stride : LINE;
     if (MN) cursor.lines -= TILE_K;

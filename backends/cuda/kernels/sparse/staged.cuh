@@ -50,9 +50,10 @@ DEVICE void load_dense_tile(const RunParams &p, const Tile &tile, u8 *dense, i32
       copy_async<16>(shared_offset(dense) + dense_offset(term, first) + column * DEPTH, from, column < left ? 16 : 0);
     }
   } else if constexpr (SHIFTED || DENSE_PIECE == 16) {
+    const u64 end = tile.dense + max((p.product.k - 1) * row_bytes, 0ll) + (p.product.n - tile.left) * IN_BYTES;
     const auto copy = [&](u32 to, bool exists, u64 start, u32 byte) {
-      const u32 shift = SHIFTED ? start % 16 : 0;
-      copy_async<16>(shared_offset(dense) + to, start - shift + byte, exists ? within_vector(columns * IN_BYTES + shift - byte) : 0);
+      const u32 shift = SHIFTED ? start % 16 : 0, valid = exists ? within_vector(columns * IN_BYTES + shift - byte) : 0;
+      copy_before_end(shared_offset(dense) + to, start - shift + byte, valid, end - (start - shift + byte));
     };
     constexpr u32 ACROSS = COLUMNS / VECTOR, DOWN = THREADS / ACROSS;
     const u32 byte = threadIdx.x % ACROSS * 16;

@@ -68,6 +68,10 @@ fn operands(product: &Product) -> Option<[Stored; 4]> {
     if !fused || k == 0 || m.max(n).max(k) > i32::MAX as u64 || batch[0] > 1 || batch[1] > LONGEST_BATCH {
         return None;
     }
+    // It needs i8 at multiples of four bytes, but suggests algorithms for less, and then refuses to run them.
+    if dtype == DType::I8 && a.line_align(dtype).min(b.line_align(dtype)) < 4 {
+        return None;
+    }
     let result = Stored::of(out.dtype, out.layout, m, n).filter(|stored| !stored.transposed)?;
     let input = match (out.input, out.input_layout) {
         (Input::None | Input::Out, _) => result,

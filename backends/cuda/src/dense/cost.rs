@@ -159,7 +159,10 @@ pub(super) fn beats_vendor(product: &Product, plan: &Plan, time: f64) -> bool {
         _ => {
             let is_easy =
                 [a, b].iter().all(|lines| lines.stride_align() >= 64) && !feeds.iter().any(|feed| feed.repacked);
-            return is_easy && m.min(n) > 32 && (k * dtype.size() as u64 <= 2048 || time < 10.0);
+            let depth = k * dtype.size() as u64;
+            // Where storing wide results is nearly all there is to do, it stores a little faster.
+            let only_stores = depth <= 256 && out.dtype.size() > 2 && time > 100.0;
+            return is_easy && m.min(n) > 32 && !only_stores && (depth <= 2048 || time < 10.0);
         }
     };
     time < 3.0 + overlapped(2, &[2e-6 * results_of(product) * k as f64 / rate, bytes * byte])

@@ -32,7 +32,7 @@ const PIPELINE: Source = source!("dense/pipeline.cuh");
 const WGMMA_SOURCES: &[Source] = sources![HOPPER, WGMMA, PIPELINE, source!("dense/wgmma_product.cuh")];
 const TRIPLE_SOURCES: &[Source] =
     sources![HOPPER, WGMMA, PIPELINE, source!("terms.cuh"), source!("dense/triple_product.cuh")];
-const MMA_SOURCES: &[Source] = sources![source!("dense/mma_product.cuh")];
+const MMA_SOURCES: &[Source] = sources![source!("edge.cuh"), source!("dense/mma_product.cuh")];
 
 const WALKABLE: &str = "TMA can walk every panel of lines that suit it";
 

@@ -15,8 +15,19 @@ use super::{
 };
 use crate::{Backend, hopper::HOPPER};
 
-const SOURCES: &[Source] =
-    &[PRODUCT, EPILOGUE, HOPPER, WARP, TERMS, PLAIN_SUM, DENSE_TILE, TARGETS, RUNS, source!("sparse/staged.cuh")];
+const SOURCES: &[Source] = &[
+    PRODUCT,
+    EPILOGUE,
+    HOPPER,
+    WARP,
+    source!("edge.cuh"),
+    TERMS,
+    PLAIN_SUM,
+    DENSE_TILE,
+    TARGETS,
+    RUNS,
+    source!("sparse/staged.cuh"),
+];
 
 pub(super) struct Staged;
 

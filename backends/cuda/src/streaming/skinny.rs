@@ -174,12 +174,15 @@ impl Shape {
     /// With more than 16 rows, tiled kernels catch up once B is large enough to hide their slower start.
     fn rank(&self, caps: &Caps, Config { cols, split, .. }: Config) -> i32 {
         let Product { n, k, .. } = self.product;
-        let short = self.b_k_major && self.product.count() * n * k * self.bytes() <= 40 << 20;
+        let bytes = self.product.count() * n * k * self.bytes();
+        let short = self.b_k_major && bytes <= 40 << 20;
+        // Once the start hardly counts, the library reads a batch, or a row-major B, a few percent faster.
+        let outrun = bytes > 64 << 20 && (self.product.count() > 1 || (!self.b_k_major && self.a().is_some()));
         // A batch of short sums would spend its time starting blocks.
         let streams = self.product.count() == 1 || k * self.bytes() >= 2048;
         // One unit reads only so fast, so long sums need most of them. The library is slower still if A is unaligned.
         let fills = 4 * self.blocks(cols, split) >= 3 * u64::from(caps.units) || k * self.bytes() <= 2048;
-        if streams && (fills || self.a().is_none()) && (self.rows() <= 16 || short) {
+        if streams && !outrun && (fills || self.a().is_none()) && (self.rows() <= 16 || short) {
             rank::PREFERRED + 25
         } else {
             rank::ALTERNATIVE

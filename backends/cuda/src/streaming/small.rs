@@ -54,9 +54,11 @@ struct Reading {
 }
 
 impl Reading {
-    /// For an operand whose columns are its terms.
-    fn of(layout: &Layout, dtype: DType) -> Self {
-        Self { k_major: layout.col == 1 || layout.row != 1, vector: layout.line_align(dtype) }
+    /// For an operand whose columns are its terms. Its lines are whole vectors, so that no copy goes past its end.
+    fn of(layout: &Layout, dtype: DType, [rows, terms]: [u64; 2]) -> Self {
+        let k_major = layout.col == 1 || layout.row != 1;
+        let line = (if k_major { terms } else { rows } as u32).wrapping_mul(dtype.size() as u32);
+        Self { k_major, vector: 1 << (layout.line_align(dtype) | line).trailing_zeros() }
     }
 }
 
@@ -73,7 +75,8 @@ struct Shape<'a> {
 impl<'a> Shape<'a> {
     fn of(product: &'a Product) -> Self {
         let &Product { dtype, m, n, k, .. } = product;
-        let readings = [product.a, product.b.transposed()].map(|layout| Reading::of(&layout, dtype));
+        let readings = [(product.a, m), (product.b.transposed(), n)]
+            .map(|(layout, side)| Reading::of(&layout, dtype, [side, product.k]));
         let loadable = dtype.is_half() || (dtype == DType::I8 && readings.iter().all(|reading| reading.k_major));
         let tensor_cores = loadable && m.min(n) > 4 && m.max(n) > 8 && k > 4;
         let tile = [m, n].map(|len| len.next_power_of_two().clamp(if tensor_cores { 16 } else { 4 }, TILE));
