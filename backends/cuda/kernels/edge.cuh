@@ -4,6 +4,10 @@
 // As `copy_async<16>`, from a matrix that ends `left` bytes after `from`.
 DEVICE void copy_before_end(u32 to, u64 from, u32 valid, i64 left) {
   if (valid == 0 || left >= 16) return copy_async<16>(to, from, valid);
-  u8 *const bytes = (u8 *)__cvta_shared_to_generic(to);
-  _Pragma("unroll 1") for (u32 i = 0; i < 16; i++) bytes[i] = i < valid ? AT(const u8, from, i) : 0;
+  // The whole block waits for these loads, so they go side by side.
+  u32 words[4] = {};
+  UNROLL for (u32 byte = 0; byte < 16 - IN_BYTES; byte += IN_BYTES) {
+    if (byte < valid) words[byte / 4] |= (u32)AT(const Bits<IN_BYTES>::Type, from + byte, 0) << byte % 4 * 8;
+  }
+  *(uint4 *)__cvta_shared_to_generic(to) = {words[0], words[1], words[2], words[3]};
 }

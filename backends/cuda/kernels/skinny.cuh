@@ -104,6 +104,7 @@ KERNEL(skinny, SkinnyParams) {
     UNROLL for (int stage = 0; stage < STAGES; stage++) barrier_init(shared_offset(full + stage), 1);
     fence_barrier_init();
   }
+  __syncwarp();
   wait_for_predecessor();
   release_successor();
   if (requests) {
@@ -144,8 +145,8 @@ KERNEL(skinny, SkinnyParams) {
       ((Sum *)__cvta_shared_to_generic(memory))[(warp_k * ROWS + row) * SUM_PITCH + col] = sums[i][j];
     }
   }
-  sync_block();
   if (SPLIT > 1) sync_cluster();
+  else sync_block();
   reduce(q, entry, memory, left);
   // A block's shared memory must stay until the others have read it.
   if (SPLIT > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");

@@ -106,7 +106,9 @@ DEVICE void produce(const GroupedParams &p, Cursor cursor, u32 warp, u32 fetched
       const u32 bytes = __popc(__ballot_sync(~0u, has_tile)) * TILE_BYTES + __popc(__ballot_sync(~0u, has_unit)) * UNIT_BYTES;
       if (step < item.steps) upcoming = record_word(p, item.first + 1 + step, place);
       cursor.wait_until_empty();
-      if (place < HEADER_WORDS) asm volatile("st.shared.u32 [%0], %1;" ::"r"(cursor.header() + 4 * place), "r"(word) : "memory");
+      UNROLL for (u32 lane = 0; 4 * lane < HEADER_WORDS; lane++) {
+        if (4 * lane + warp < HEADER_WORDS) cursor.write_header(4 * lane + warp, lane ? __shfl_sync(~0u, word, lane) : word);
+      }
       cursor.expect(bytes);
       if (has_tile) load_tile(p, word, left, entry, cursor.start() + tile * TILE_BYTES, cursor.full());
       if (has_unit && (lane_index() + cursor.stage + blockIdx.x) % CLUSTER == 0) {

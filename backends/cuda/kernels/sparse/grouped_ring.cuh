@@ -31,7 +31,12 @@ struct Cursor {
   DEVICE void wait_until_empty() const { barrier_wait(empty(), parity ^ 1); }
   DEVICE void wait_until_full() const { barrier_wait(full(), parity); }
 
-  // Says how many bytes this warp's copies will bring, once its lanes have written their part of the header.
+  // The lane that arrives at the barrier writes, so that its arrival alone publishes the word.
+  DEVICE void write_header(u32 place, u32 word) const {
+    if (lane_index() == 0) asm volatile("st.shared.u32 [%0], %1;" ::"r"(header() + 4 * place), "r"(word) : "memory");
+  }
+
+  // Says how many bytes this warp's copies will bring, once it has written its part of the header.
   DEVICE void expect(u32 coming) const {
     __syncwarp();
     if (lane_index() == 0) barrier_expect(full(), coming);
