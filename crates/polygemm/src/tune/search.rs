@@ -29,7 +29,9 @@ const CLOSE: f64 = 1.1;
 const LEADERS: usize = 3;
 /// A winner takes at most this share of the default's time,
 const MARGIN: f64 = 0.98;
-/// and is faster in at least this share of the rounds. By chance, 12 of 15 happens once in 57 times.
+/// or this share, if the default takes over so many microseconds: long calls heat a device, which reorders close kernels.
+const HOT_MARGIN: (f64, f64) = (0.95, 100.0);
+/// It is also faster in at least this share of the rounds. By chance, 12 of 15 happens once in 57 times.
 const AGREEMENT: f64 = 0.8;
 const BRIEF_ROUNDS: usize = 3;
 /// The fewest and the most.
@@ -248,7 +250,8 @@ impl Search<'_> {
 /// Whether a challenger beats the default by more than the noise, going by the rounds that they shared.
 fn beats(challenger: &Timing, default: &Timing) -> bool {
     let wins = challenger.turns().iter().zip(default.turns()).filter(|(ours, theirs)| ours < theirs).count();
-    challenger.micros() < MARGIN * default.micros() && wins as f64 >= AGREEMENT * default.turns().len() as f64
+    let margin = if default.micros() > HOT_MARGIN.1 { HOT_MARGIN.0 } else { MARGIN };
+    challenger.micros() < margin * default.micros() && wins as f64 >= AGREEMENT * default.turns().len() as f64
 }
 
 pub(super) fn search(case: &Case, trial: Trial, budget: Duration) -> Result<Outcome> {
