@@ -39,6 +39,20 @@ DEVICE i32 slot_of_low(const CacheParams &p, u32 first, u32 low) {
 }
 #endif
 
+#ifdef PAIRED
+// The matches among the 32 prints from `first` on. Two neighbouring threads read each other's sets together, so that a
+// set takes one request and not two. The whole warp calls it.
+DEVICE u32 matches_by_pairs(const CacheParams &p, u32 first, u32 print) {
+  const u32 odd = threadIdx.x % 2, other_first = __shfl_xor_sync(WARP, first, 1), other_print = __shfl_xor_sync(WARP, print, 1);
+  const u8 *const halves = (const u8 *)p.prints + 16 * odd;
+  const uint4 evens = *(const uint4 *)(halves + (odd ? other_first : first));
+  const uint4 odds = *(const uint4 *)(halves + (odd ? first : other_first));
+  const u32 of_even = equal_prints(evens, odd ? other_print : print) << 4 * odd;
+  const u32 of_odd = equal_prints(odds, odd ? print : other_print) << 4 * odd;
+  return (odd ? of_odd : of_even) | __shfl_xor_sync(WARP, odd ? of_even : of_odd, 1);
+}
+#endif
+
 KERNEL(cache_find_streaming, CacheParams) {
   take_turn();
   const Stream stream = {p.keys.address, p.data.address, p.keys.row, p.data.row, (i64)p.keys.len, (u32)p.keys.bytes};
@@ -51,6 +65,12 @@ KERNEL(cache_find_streaming, CacheParams) {
       if (key > 0) return slot;
     }
 #endif
+#ifdef PAIRED
+    const u32 first = key < 0 ? 0 : set_of(p.sets, key) * 32;
+    const u32 matches = matches_by_pairs(p, first, print_of(key));
+    return key < 0 ? -1 : confirm(&p, first, matches, key);
+#else
     return find_slot(&p, key);
+#endif
   });
 }

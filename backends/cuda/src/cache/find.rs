@@ -43,6 +43,7 @@ impl fmt::Display for Reads {
 fn program(config: Reads, ways: u32) -> Program {
     let mut defines = vec![("MIN_BLOCKS", resident(config, ways).into())];
     defines.extend((config == Reads::Lows).then_some(("WAYS", ways.into())));
+    defines.extend((config == Reads::Prints && ways == 32).then_some(("PAIRED", 1)));
     Program { entry: "cache_find_streaming", sources: SOURCES, threads: THREADS, defines }
 }
 
