@@ -43,11 +43,10 @@ struct Cursor {
     __syncwarp();
   }
 
-  // One lane speaks for the reads of all.
+  // Follows instructions of the whole warp that have used what it read.
   DEVICE void release() {
-    __syncwarp();
-    if (lane_index() == 0) barrier_arrive(empty());
-    if (lane_index() > 0 && lane_index() < CLUSTER) barrier_arrive_in(empty(), (blockIdx.x + lane_index()) % CLUSTER);
+    if (CLUSTER > 1 && lane_index() < CLUSTER) barrier_arrive_in(empty(), lane_index());
+    if (CLUSTER == 1 && lane_index() == 0) barrier_arrive(empty());
     advance();
   }
 };
