@@ -43,10 +43,11 @@ struct Cursor {
     __syncwarp();
   }
 
-  // Follows instructions of the whole warp that have used what it read.
+  // One lane speaks for the reads of all.
   DEVICE void release() {
-    if (CLUSTER > 1 && lane_index() < CLUSTER) barrier_arrive_in(empty(), lane_index());
-    if (CLUSTER == 1 && lane_index() == 0) barrier_arrive(empty());
+    __syncwarp();
+    if (lane_index() == 0) barrier_arrive(empty());
+    if (lane_index() > 0 && lane_index() < CLUSTER) barrier_arrive_in(empty(), (blockIdx.x + lane_index()) % CLUSTER);
     advance();
   }
 };
