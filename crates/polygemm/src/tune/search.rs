@@ -5,6 +5,7 @@
 
 use std::{
     sync::Arc,
+    thread,
     time::{Duration, Instant},
 };
 
@@ -29,10 +30,12 @@ const CLOSE: f64 = 1.1;
 const LEADERS: usize = 3;
 /// A winner takes at most this share of the default's time,
 const MARGIN: f64 = 0.98;
-/// or this share, if the default takes over so many microseconds: long calls heat a device, which reorders close kernels.
-const HOT_MARGIN: (f64, f64) = (0.95, 100.0);
-/// It is also faster in at least this share of the rounds. By chance, 12 of 15 happens once in 57 times.
+/// and is faster in at least this share of the rounds. By chance, 12 of 15 happens once in 57 times.
 const AGREEMENT: f64 = 0.8;
+/// A search drives a card to its power limit, which reorders close kernels. It has recovered after this long.
+const REST: Duration = Duration::from_millis(200);
+/// A lead of more than this factor is not lost by resting.
+const SAFE_LEAD: f64 = 1.2;
 const BRIEF_ROUNDS: usize = 3;
 /// The fewest and the most.
 const FINAL_ROUNDS: [usize; 2] = [5, 15];
@@ -245,13 +248,20 @@ impl Search<'_> {
         let contenders: Vec<_> = runners.iter().map(|runner| Contender::Plan(&runner.plan)).collect();
         self.trial.time(&contenders, &effort(rounds))
     }
+
+    /// Whether a winner is also ahead on a card that has rested, as one has between an application's bursts of work.
+    fn leads_after_rest(&mut self, winner: &Runner, default: &Runner) -> Result<bool> {
+        thread::sleep(REST.min(self.budget / 3));
+        let contenders = [winner, default].map(|runner| Contender::Plan(&runner.plan));
+        let timings = self.trial.time(&contenders, &effort(BRIEF_ROUNDS))?;
+        Ok(timings[0].micros() < timings[1].micros())
+    }
 }
 
 /// Whether a challenger beats the default by more than the noise, going by the rounds that they shared.
 fn beats(challenger: &Timing, default: &Timing) -> bool {
     let wins = challenger.turns().iter().zip(default.turns()).filter(|(ours, theirs)| ours < theirs).count();
-    let margin = if default.micros() > HOT_MARGIN.1 { HOT_MARGIN.0 } else { MARGIN };
-    challenger.micros() < margin * default.micros() && wins as f64 >= AGREEMENT * default.turns().len() as f64
+    challenger.micros() < MARGIN * default.micros() && wins as f64 >= AGREEMENT * default.turns().len() as f64
 }
 
 pub(super) fn search(case: &Case, trial: Trial, budget: Duration) -> Result<Outcome> {
@@ -286,6 +296,10 @@ pub(super) fn search(case: &Case, trial: Trial, budget: Duration) -> Result<Outc
                 (winner, times[0]) = (runner, timing.micros());
             }
         }
+    }
+    let is_close = !is_default(winner) && times[1] < SAFE_LEAD * times[0];
+    if is_close && !case.device().has_host_memory() && !search.leads_after_rest(winner, &default)? {
+        (winner, times[0]) = (&default, times[1]);
     }
     Ok(Outcome {
         kernel: winner.plan.kernel().to_owned(),
