@@ -13,25 +13,20 @@ struct SkinnyParams {
   ProductParams product;
 };
 
-// One stage of an operand: panels of LINES lines of 128 bytes, side by side along the contiguous axis.
+// One stage of an operand: panels of LINES lines of 128 bytes, side by side along the contiguous axis. A copy takes its
+// thread longer than a small panel takes to arrive, so one copy brings all panels if the map has an axis for them
+// (JOINED), and otherwise the warps share the copies out.
 template <int SIDE, bool K_MAJOR> struct Staged {
+  static constexpr bool WHOLE = JOINED && K_MAJOR;
   static constexpr int LINES = K_MAJOR ? SIDE : TILE_K, PANELS = (K_MAJOR ? TILE_K : SIDE) / LINE;
-  static constexpr int BYTES = PANELS * LINES * 128;
+  static constexpr int BYTES = PANELS * LINES * 128, COPIES = WHOLE ? 1 : PANELS;
 
   static DEVICE u32 offset(int line, int byte) { return byte / 128 * LINES * 128 + swizzled<128>(line * 128 + byte % 128); }
 
   static DEVICE Corner corner(const Matrix &matrix, Entry entry, int side, int term, int panel) {
     const int inner = matrix.batch[1] ? entry.inner : 0, outer = matrix.batch[0] ? entry.outer : 0;
+    if (WHOLE) return {0, side, term / LINE, inner};
     return {(K_MAJOR ? term : side) + panel * LINE, K_MAJOR ? side : term, inner, outer};
-  }
-
-  template <bool ONCE>
-  static DEVICE void load(u32 to, const TensorMap *map, const Matrix &matrix, Entry entry, int side, int term, u32 barrier) {
-    UNROLL for (int panel = 0; panel < PANELS; panel++) {
-      const Corner at = corner(matrix, entry, side, term, panel);
-      if (ONCE) tma_load_streaming(to + panel * LINES * 128, map, at, barrier);
-      else tma_load(to + panel * LINES * 128, map, at, barrier);
-    }
   }
 
   static DEVICE void fragment(u32 (&r)[4], u32 stage, int side, int term) {
@@ -92,19 +87,27 @@ KERNEL(skinny, SkinnyParams) {
   const auto term_of = [&](u32 step) { return (first + step) * TILE_K; };
   const auto request = [&](u32 step) {
     const u32 stage = memory + step % STAGES * STAGE_BYTES, barrier = shared_offset(full + step % STAGES);
-    barrier_expect(barrier, A_GATHERED ? B::BYTES : STAGE_BYTES);
-    B::load<true>(stage, &p.b, q.b, entry, left, term_of(step), barrier);
-    if (!A_GATHERED) A::load<false>(stage + B::BYTES, &p.a, q.a, entry, 0, term_of(step), barrier);
+    // Copies may finish before this, but the phase cannot: it also waits for this thread's arrival.
+    if (warp == 0) barrier_expect(barrier, A_GATHERED ? B::BYTES : STAGE_BYTES);
+    for (int copy = warp; copy < B::COPIES + (A_GATHERED ? 0 : A::COPIES); copy += THREADS / 32) {
+      const int panel = copy - B::COPIES;
+      if (panel < 0) tma_load_streaming(stage + copy * B::LINES * 128, &p.b, B::corner(q.b, entry, left, term_of(step), copy), barrier);
+      else tma_load(stage + B::BYTES + panel * A::LINES * 128, &p.a, A::corner(q.a, entry, 0, term_of(step), panel), barrier);
+    }
   };
 
-  const bool requests = warp == 0 && elect_one();
-  if (requests) {
+  const bool requests = elect_one();
+  if (requests && warp == 0) {
     prefetch_map(&p.b);
     if (!A_GATHERED) prefetch_map(&p.a);
     UNROLL for (int stage = 0; stage < STAGES; stage++) barrier_init(shared_offset(full + stage), 1);
     fence_barrier_init();
   }
-  __syncwarp();
+  // Memory would idle while the predecessor ends. Asking L2 for more than one step would hold up its last loads.
+  for (int copy = warp; requests && steps > 0 && copy < B::COPIES; copy += THREADS / 32) {
+    tma_prefetch(&p.b, B::corner(q.b, entry, left, term_of(0), copy));
+  }
+  sync_block();
   wait_for_predecessor();
   release_successor();
   if (requests) {

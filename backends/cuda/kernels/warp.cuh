@@ -106,7 +106,21 @@ DEVICE void mma(i32 (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
       : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
-#elif IN_TYPE != F64
+#elif IN_TYPE == F64
+// A double's low word is in `a[0]`, `a[1]` or `b0`, and its high word in `a[2]`, `a[3]` or `b1`.
+DEVICE void mma(double (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  const double rows[2] = {__hiloint2double(a[2], a[0]), __hiloint2double(a[3], a[1])}, col = __hiloint2double(b1, b0);
+#if __CUDA_ARCH__ >= 900
+  asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+d"(sums[0]), "+d"(sums[1]), "+d"(sums[2]), "+d"(sums[3]) : "d"(rows[0]), "d"(rows[1]), "d"(col));
+#else
+  UNROLL for (int h = 0; h < 2; h++) {
+    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+d"(sums[2 * h]), "+d"(sums[2 * h + 1]) : "d"(rows[h]), "d"(col));
+  }
+#endif
+}
+#else
 #define MMA(shape, type)                                                                                             \
   asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "  \
       "{%0, %1, %2, %3};"                                                                                            \
@@ -118,3 +132,11 @@ template <int TYPE = IN_TYPE> DEVICE void mma(float (&sums)[4], const u32 (&a)[4
   else MMA("m16n8k8", "tf32");
 }
 #endif
+
+// Starts bringing whole 16-byte vectors from device memory. L2 is where writes land, so this may come before the
+// predecessor has finished.
+DEVICE void prefetch_bytes(u64 address, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}

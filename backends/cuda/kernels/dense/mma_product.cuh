@@ -1,9 +1,9 @@
 // The product for sm_80 and newer: four warps multiply one tile, which all of them load with cp.async.
 //
-// Lines run along k and are aligned to 16 bytes. Those of a 16-bit type may also run along m or n (A_MN, B_MN), and may
-// start anywhere (A_SHIFTED, B_SHIFTED).
+// Lines run along k and are aligned to 16 bytes. Those of a 16-bit type or f64 may also run along m or n (A_MN, B_MN),
+// and may start anywhere (A_SHIFTED, B_SHIFTED).
 
-constexpr int COLS = 64, WARPS_N = TILE_N / COLS, STRIPS = TILE_M / 64 * WARPS_N;
+constexpr int COLS = IN_TYPE == F64 ? 32 : 64, WARPS_N = TILE_N / COLS, STRIPS = TILE_M * WARPS_N / 64;
 
 struct MmaParams {
   ProductParams product;
@@ -22,8 +22,8 @@ struct Cursor {
 // element by element. Lines that are eight apart have the same shift.
 template <int MN, int EXTENT, int SHIFTED> struct Operand {
   // The padding spreads the lines over the banks, and takes the end of a shifted line.
-  static constexpr int LINES = MN ? TILE_K : EXTENT, LINE = (MN ? EXTENT : TILE_K) * IN_BYTES, PITCH = LINE + 16;
-  static constexpr int BYTES = LINES * PITCH, PIECES = LINE / 16;
+  static constexpr int LINES = MN ? TILE_K : EXTENT, LINE = (MN ? EXTENT : TILE_K) * IN_BYTES;
+  static constexpr int PITCH = LINE + (IN_TYPE == F64 ? 32 : 16), BYTES = LINES * PITCH, PIECES = LINE / 16;
   i64 stride;
   Cursor body, end;
   // Where a tile has this lane's first two terms of a fragment.
@@ -40,7 +40,8 @@ template <int MN, int EXTENT, int SHIFTED> struct Operand {
     body = cursor(thread_index() / PIECES, thread_index() % PIECES);
     end = cursor(thread_index(), PIECES);
     UNROLL for (int c = 0; c < 2; c++) {
-      const i32 row = lane_index() / 4, own_term = lane_index() % 4 * 2 + c, line = MN ? own_term : row;
+      const i32 row = lane_index() / 4, own_term = IN_TYPE == F64 ? lane_index() % 4 : lane_index() % 4 * 2 + c;
+      const i32 line = MN ? own_term : row;
       picks[c] = line * PITCH + shift(line) + (MN ? row : own_term) * IN_BYTES;
     }
   }
@@ -70,6 +71,13 @@ template <int MN, int EXTENT, int SHIFTED> struct Operand {
 
   // What `load_fragment` gives.
   DEVICE void read(u32 (&fragment)[4], u32 tile, int first, int term) const {
+#if IN_TYPE == F64
+    UNROLL for (int h = 0; h < 2; h++) {
+      const int row = first + 8 * h;
+      const uint2 words = shared_at<uint2>(tile + picks[0] + (MN ? term * PITCH + 8 * row : row * PITCH + 8 * term));
+      fragment[h] = words.x, fragment[h + 2] = words.y;
+    }
+#else
     if (!SHIFTED) load_fragment<!MN>(fragment, tile, PITCH, first, term);
     UNROLL for (int i = 0; i < 4; i++) {
       const int row = first + i % 2 * 8, from = term + i / 2 * 8;
@@ -77,6 +85,7 @@ template <int MN, int EXTENT, int SHIFTED> struct Operand {
       if (SHIFTED) fragment[i] = __byte_perm(shared_at<u16>(block + picks[0]), shared_at<u16>(block + picks[1]), 0x5410);
       if (IN_TYPE == F32) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(fragment[i]) : "f"(bits_to_f32(fragment[i])));
     }
+#endif
   }
 };
 
@@ -120,7 +129,12 @@ KERNEL(mma_product, MmaParams) {
     }
   }
 
+#if IN_TYPE == F64
+  sync_block();
+  store_doubles(q, work.out, sums, work.top + first_row, work.left + first_col, shared);
+#else
   const Finisher<STRIPS, COLS, 16> finisher(q, work.out, work.top + first_row, work.left + first_col);
   sync_block();
   UNROLL for (int i = 0; i < STRIPS; i++) store_strip(finisher, sums[i][0], i, shared + warp * STAGING);
+#endif
 }

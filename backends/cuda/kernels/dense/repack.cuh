@@ -36,10 +36,11 @@ struct Window {
 
 DEVICE uint4 gather(u64 from, i64 stride, i32 count) {
   u32 w[4] = {};
-  UNROLL for (int i = 0; i < PER_PIECE; i++) {
-    const u64 at = from + i * stride * BYTES;
+  UNROLL for (int byte = 0; byte < 16; byte += BYTES < 4 ? BYTES : 4) {
+    const int i = byte / BYTES;
+    const u64 at = from + i * stride * BYTES + byte % BYTES;
     const u32 bits = i >= count ? 0 : BYTES == 1 ? AT(const u8, at, 0) : BYTES == 2 ? AT(const u16, at, 0) : AT(const u32, at, 0);
-    w[i * BYTES / 4] |= bits << i * BYTES % 4 * 8;
+    w[byte / 4] |= bits << byte % 4 * 8;
   }
   return {w[0], w[1], w[2], w[3]};
 }

@@ -11,9 +11,6 @@
 
 constexpr int OUT_BYTES = TYPE_BYTES(OUT_TYPE);
 
-template <typename T> DEVICE T &shared_at(u32 address) { return *(T *)__cvta_shared_to_generic(address); }
-template <typename T> DEVICE T &global_at(u64 address) { return *(T *)__cvta_global_to_generic(address); }
-
 DEVICE u32 round_results(const u32 *words) { return round_pair<OUT_TYPE>(bits_to_f32(words[0]), bits_to_f32(words[1])); }
 
 // The epilogue of STRIPS strips of COLS columns, GAP rows apart. Making it starts the loads of the scales and the bias,

@@ -2,7 +2,7 @@
 //
 // The block-sparse kernels compute out^T = B^T * A^T, because the matrix instructions allow their right operand to be
 // as narrow as 8. A tile has DEPTH bytes of terms for each column, and is swizzled as TMA does it. With DENSE_K a line
-// is a column. Without, a line is 128 bytes of one term, and all terms' lines make a panel.
+// is DENSE_LINE bytes of a column. Without, a line is 128 bytes of one term, and all terms' lines make a panel.
 
 constexpr int TERMS = DEPTH / IN_BYTES;
 constexpr int PANEL_COLUMNS = 128 / IN_BYTES;
@@ -11,7 +11,7 @@ constexpr bool PAIRED_COLUMNS = !DENSE_K && IN_BYTES == 1;
 
 // Where an element lies in a tile.
 DEVICE u32 dense_offset(u32 term, u32 column) {
-  if (DENSE_K) return swizzled<DEPTH>(column * DEPTH + term * IN_BYTES);
+  if (DENSE_K) return swizzled<DENSE_LINE>(column * DENSE_LINE + term * IN_BYTES);
   return column / PANEL_COLUMNS * (TERMS * 128) + swizzled<128>(term * 128 + column % PANEL_COLUMNS * IN_BYTES);
 }
 

@@ -6,28 +6,21 @@
 // columns, and share the units by multicast.
 //
 // A step fills one stage: up to TILES tiles of B from its start, and their units downwards from its end.
+// Where B is contiguous along k, a line of DENSE_LINE bytes may hold the terms of several tiles, which then load together.
 
 struct GroupedParams {
   TensorMap values, dense, out, input;
   ProductParams product;
-  u64 crow, col, items, records;
-  u32 record_words, stages, stage_bytes, panels;
+  u64 crow, col, items, records, counter;
+  u32 item_count, record_words, stages, stage_bytes, panels;
+  // The bytes of one copy from B, and the furthest column at which a tile begins.
+  u32 copy_bytes, last_left;
   // This block's share of the bytes of the values and of B that L2 is asked for at the start.
   u32 early_shares[2], early_bytes[2];
 };
 
-// One group over one panel of columns. Record `first` has the group's rows, and `steps` records follow it. Each has
-// a header for `multiply`, TILES first terms of tiles, and the numbers of the units.
-struct alignas(16) Item {
-  u32 first, steps, next, panel;
-};
-
-// An item spread over the lanes, in which form it can be fetched early at the cost of one register.
-DEVICE u32 fetch_item(const GroupedParams &p, u32 index) { return __ldg((const u32 *)p.items + 4 * index + threadIdx.x % 4); }
-
-DEVICE Item gather_item(u32 word) {
-  return {__shfl_sync(~0u, word, 0), __shfl_sync(~0u, word, 1), __shfl_sync(~0u, word, 2), __shfl_sync(~0u, word, 3)};
-}
+// Without a counter, each cluster has a single item.
+DEVICE Item next_item(const GroupedParams &p, Queue &queue) { return p.counter ? queue.next() : Item{}; }
 
 DEVICE u32 record_word(const GroupedParams &p, u32 record, u32 word) {
   return word < p.record_words ? __ldg((const u32 *)p.records + (u64)record * p.record_words + word) : NONE;
@@ -39,13 +32,15 @@ DEVICE Entry entry_of(const GroupedParams &p, const Item &item) {
   return {index / inner, index % inner};
 }
 
+// TMA is slow to make zeros, so a tile that would hang over the last column overlaps its neighbour instead.
 DEVICE i32 first_column(const GroupedParams &p, const Item &item) {
-  return ((BATCHED ? item.panel % p.panels : item.panel) * CLUSTER + blockIdx.x % CLUSTER) * TILE_N;
+  const u32 left = ((BATCHED ? item.panel % p.panels : item.panel) * CLUSTER + blockIdx.x % CLUSTER) * TILE_N;
+  return left < p.product.n ? min(left, p.last_left) : left;
 }
 
 DEVICE void load_unit(const GroupedParams &p, u32 unit, u32 to, u32 full) {
   constexpr u32 ACROSS = BLOCK_K / TERMS, DOWN = BLOCK_M / STRIP;
-  const Corner corner = {(i32)(unit % ACROSS * TERMS), (i32)(unit / ACROSS % DOWN * STRIP), (i32)(unit / ACROSS / DOWN)};
+  const Corner corner = {(i32)(unit % ACROSS * TERMS), (i32)(unit / ACROSS % DOWN * STRIP >> PAIRED_ROWS), (i32)(unit / ACROSS / DOWN)};
   if (CLUSTER > 1) tma_multicast(to, &p.values, corner, full, (1 << CLUSTER) - 1);
   else tma_load(to, &p.values, corner, full);
 }
@@ -90,20 +85,18 @@ DEVICE void load_inputs(const GroupedParams &p, const Item &item, Cursor &cursor
 }
 
 // A warp starts a copy only every 60 cycles or so, so four of them share each step, a word of its record to a thread.
-DEVICE void produce(const GroupedParams &p, Cursor cursor, u32 warp, u32 fetched) {
+DEVICE void produce(const GroupedParams &p, Cursor cursor, Queue queue, u32 warp, Item item) {
   const u32 place = lane_index() * 4 + warp;
-  for (bool waited = false;; waited = true) {
-    const Item item = gather_item(fetched);
-    u32 upcoming = item.steps ? record_word(p, item.first + 1, place) : NONE;
-    fetched = fetch_item(p, item.next);
+  do {
+    u32 upcoming = record_word(p, item.first + 1, place);
     const Entry entry = entry_of(p, item);
     const i32 left = first_column(p, item);
-    if (!waited) wait_for_predecessor();
+    if (queue.turn == 0) wait_for_predecessor();
     for (u32 step = 1; step <= item.steps; step++, cursor.advance()) {
       const u32 word = upcoming, tile = place - HEADER_WORDS, unit = tile - TILES;
-      // TMA is slow to make zeros, so a block that lies past the last column multiplies whatever the stage holds.
+      // A block that lies past the last column multiplies whatever the stage holds.
       const bool has_tile = word != NONE && tile < TILES && left < p.product.n, has_unit = word != NONE && (i32)unit >= 0;
-      const u32 bytes = __popc(__ballot_sync(~0u, has_tile)) * TILE_BYTES + __popc(__ballot_sync(~0u, has_unit)) * UNIT_BYTES;
+      const u32 bytes = __popc(__ballot_sync(~0u, has_tile)) * p.copy_bytes + __popc(__ballot_sync(~0u, has_unit)) * UNIT_BYTES;
       if (step < item.steps) upcoming = record_word(p, item.first + 1 + step, place);
       cursor.wait_until_empty();
       UNROLL for (u32 lane = 0; 4 * lane < HEADER_WORDS; lane++) {
@@ -114,35 +107,30 @@ DEVICE void produce(const GroupedParams &p, Cursor cursor, u32 warp, u32 fetched
       if (has_unit && (lane_index() + cursor.stage + blockIdx.x) % CLUSTER == 0) {
         load_unit(p, word, cursor.end() - (unit + 1) * UNIT_PITCH, cursor.full());
       }
+      if (place == 3 && p.counter && step == max((i32)item.steps - 3, 1)) queue.request(p.items, p.item_count, p.counter);
       __syncwarp();
     }
     if (STREAMED) load_inputs(p, item, cursor, warp);
-    if (!item.next) break;
-  }
+  } while ((item = next_item(p, queue)).steps);
 }
 
 #if THREE_TERMS
-DEVICE void split_values(const GroupedParams &p, Cursor cursor, u32 fetched) {
-  for (;;) {
-    const Item item = gather_item(fetched);
-    fetched = fetch_item(p, item.next);
+DEVICE void split_values(const GroupedParams &p, Cursor cursor, Queue queue, Item item) {
+  do {
     for (u32 step = 0; step < item.steps; step++, cursor.advance()) {
       cursor.wait_until_full();
       split_units(cursor);
     }
-    if (!item.next) break;
-  }
+  } while ((item = next_item(p, queue)).steps);
 }
 #endif
 
-DEVICE void consume(const GroupedParams &p, Cursor cursor, u32 buffers, u32 warp, u32 fetched) {
+DEVICE void consume(const GroupedParams &p, Cursor cursor, Queue queue, u32 buffers, u32 warp, Item item) {
   const u32 group = warp / 4, own = own_offset(warp), staging = buffers + group * BUFFERS * STAGING_BYTES;
   u32 turn = 0;
   wait_for_predecessor();
   release_successor();
-  for (;;) {
-    const Item item = gather_item(fetched);
-    fetched = fetch_item(p, item.next);
+  do {
     const u32 tops = fetch_tops(p, item, group);
     Sum sums[SPANS][SLICES * 8] = {};
     UNROLL for (int span = 0; span < SPANS; span++) pin(sums[span]);
@@ -155,17 +143,14 @@ DEVICE void consume(const GroupedParams &p, Cursor cursor, u32 buffers, u32 warp
     const Destination to = destination_of(p, item, group, tops);
     if (STAGED) store_staged(&p.product, &p.out, sums, to, cursor, staging, turn);
     else store_directly(&p.product, p.crow, p.col, sums, to);
-    if (!item.next) break;
-  }
+  } while ((item = next_item(p, queue)).steps);
   if (STAGED) tma_wait_read<0>();
 }
 
-// Starts bringing small operands from device memory while the schedule is still being read. L2 is where writes land,
-// so this may come before the predecessor has finished.
+// Starts bringing small operands from device memory while the schedule is still being read.
 DEVICE void prefetch_share(u64 address, u32 share, u32 bytes) {
   const u32 start = blockIdx.x * share;
-  if (start >= bytes) return;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address + start), "r"(min(share, bytes - start)));
+  if (start < bytes) prefetch_bytes(address + start, min(share, bytes - start));
 }
 
 // Unlike `sync_cluster`, this does not wait for earlier writes to device memory.
@@ -174,9 +159,12 @@ DEVICE void meet_cluster() {
 }
 
 KERNEL(bsr_grouped, GroupedParams) {
-  const u32 fetched = fetch_item(p, blockIdx.x / CLUSTER);
+  const uint4 words = __ldg((const uint4 *)p.items + blockIdx.x / CLUSTER);
+  const Item fetched = {words.x, words.y, words.z};
   const u32 buffers = swizzle_aligned_shared(), warp = uniform_warp();
   Cursor cursor = {buffers + STAGED * WARPGROUPS * BUFFERS * STAGING_BYTES, p.stages, p.stage_bytes};
+  const Queue queue = {cursor.limit()};
+  if (warp == 1 && p.counter && elect_one()) queue.init();
   if (warp == 2 && elect_one()) cursor.init();
   if (warp == 3 && elect_one()) {
     prefetch_map(&p.dense);
@@ -193,15 +181,15 @@ KERNEL(bsr_grouped, GroupedParams) {
 
   if (warp < 4) {
     shrink_registers<LOADER_REGISTERS>();
-    produce(p, cursor, warp, fetched);
+    produce(p, cursor, queue, warp, gather_item(fetched));
 #if THREE_TERMS
   } else if (warp >= 4 + 4 * WARPGROUPS) {
-    shrink_registers<512 - WARPGROUPS * REGISTERS - LOADER_REGISTERS>();
-    split_values(p, cursor, fetched);
+    shrink_registers<65536 / THREADS / 8 * 8 * (THREADS / 128) - WARPGROUPS * REGISTERS - LOADER_REGISTERS>();
+    split_values(p, cursor, queue, gather_item(fetched));
 #endif
   } else {
     grow_registers<REGISTERS>();
-    consume(p, cursor, buffers, warp - 4, fetched);
+    consume(p, cursor, queue, buffers, warp - 4, gather_item(fetched));
   }
   // The other block may still arrive at this one's barriers.
   meet_cluster();

@@ -16,13 +16,6 @@ constexpr int STAGING_BYTES = 64 * 64 * 2;
 // The mark of a schedule's unused words.
 constexpr u32 NONE = ~0u;
 
-// Long epilogues stay a loop, which keeps the code and its compilation short.
-#if ACTIVATION <= RELU
-#define UNROLL_SLICES UNROLL
-#else
-#define UNROLL_SLICES _Pragma("unroll 1")
-#endif
-
 // Registers cannot be indexed at run time, so this searches for the slice.
 template <int FIRST, int END>
 DEVICE void pick_slice(Sum (&slice)[8], const Sum (&sums)[SPANS][SLICES * 8], int index) {
@@ -54,9 +47,27 @@ DEVICE float unpack_input(u32 pair, int half) {
   return OUT_TYPE == F16 ? f16_to_f32(pair >> 16 * half) : bf16_to_f32(pair >> 16 * half);
 }
 
-// Finishes the `index`th slice of a staging buffer. `row` and `column` are those of this lane's first sum. With
-// STREAMED, `inputs` is laid out as the buffer is.
-DEVICE void stage_slice(const Epilogue *e, const Targets *at, const Sum (&slice)[8], i64 row, i64 column, i64 n,
+// The scales and the bias of one round. Lane l has those of rows 2l and 2l + 1, and of its own two columns.
+struct Margins {
+  float row_factors[2], row_inputs[2], column_factors[2], column_inputs[2];
+  i64 columns[2];
+
+  // TMA leaves out what is past the end, but the epilogue's operands must not be read there.
+  DEVICE Margins(const ProductParams *q, const Targets &at, u32 first_row, i64 first_column) {
+    const Epilogue *const e = &q->epilogue;
+    UNROLL for (int i = 0; i < 2; i++) {
+      const i64 row = min(first_row + i, (u32)q->m - 1);
+      columns[i] = min(first_column + 8 * i, q->n - 1);
+      row_factors[i] = row_factor(e, &at, row), column_factors[i] = col_factor(e, &at, columns[i]);
+      row_inputs[i] = INPUT_ROWS && !INPUT_COLUMNS ? input_at(e, &at, row, 0) : 0;
+      column_inputs[i] = INPUT_ROWS ? 0 : input_at(e, &at, 0, columns[i]);
+    }
+  }
+};
+
+// Finishes the `index`th slice of a staging buffer. `row` is that of this lane's first sum. With STREAMED, `inputs` is
+// laid out as the buffer is.
+DEVICE void stage_slice(const Epilogue *e, const Targets &at, const Margins &margins, const Sum (&slice)[8], i64 row,
                         u32 inputs, u32 buffer, int index) {
   const u32 lane = lane_index(), top = index * 16 + lane / 16 * 8, left = threadIdx.x / 32 % 4 * 16 + (lane & 8);
   const u32 offset = OUT_ROWS ? swizzled<128>((top + lane % 8) * 128 + left * 2)
@@ -64,17 +75,17 @@ DEVICE void stage_slice(const Epilogue *e, const Targets *at, const Sum (&slice)
                                     swizzled<2 * BOX_ROWS>(((left + lane % 8) * BOX_ROWS + top % BOX_ROWS) * 2);
   u32 pairs[4];
   if (STREAMED) load_matrices<OUT_ROWS>(pairs, inputs + offset);
-  UNROLL for (int i = 0; i < 4; i++) {
-    // TMA leaves out the columns past the end, but the epilogue's operands must not be read there.
-    const i64 j = min(column + i % 2 * 8, n - 1);
-    float values[2];
-    UNROLL for (int c = 0; c < 2; c++) {
-      const i64 r = row + i / 2 * 8 + c;
-      const float input = STREAMED ? unpack_input(pairs[i], c) : input_at(e, at, INPUT_ROWS ? r : 0, INPUT_COLUMNS ? j : 0);
-      values[c] = finish(e, (float)slice[2 * i + c], row_factor(e, at, r) * col_factor(e, at, j), input);
-    }
-    pairs[i] = round_pair<OUT_TYPE>(values[0], values[1]);
+  float values[8];
+  UNROLL for (int i = 0; i < 8; i++) {
+    const int c = i % 2, h = i / 2 % 2, holder = index * 8 + i / 4 * 4 + lane % 4;
+    const float factor = HAS_LEFT ? __shfl_sync(~0u, margins.row_factors[c], holder) : margins.row_factors[c];
+    const float input = STREAMED        ? unpack_input(pairs[i / 2], c)
+                        : !INPUT_ROWS   ? margins.column_inputs[h]
+                        : INPUT_COLUMNS ? input_at(e, &at, row + i / 4 * 8 + c, margins.columns[h])
+                                        : __shfl_sync(~0u, margins.row_inputs[c], holder);
+    values[i] = finish(e, (float)slice[i], factor * margins.column_factors[h], input);
   }
+  UNROLL for (int i = 0; i < 4; i++) pairs[i] = round_pair<OUT_TYPE>(values[2 * i], values[2 * i + 1]);
   store_matrices<OUT_ROWS>(buffer + offset, pairs[0], pairs[1], pairs[2], pairs[3]);
 }
 
@@ -99,6 +110,11 @@ struct Destination {
 
 DEVICE void take_slice(Sum (&slice)[8], const Sum (&sums)[SPANS][SLICES * 8], int span, int index) {
   pick_slice<0, SPANS * SLICES>(slice, sums, span * SLICES + index);
+  // With PAIRED_ROWS two short rows of a unit load as one line, whose wider swizzle exchanges rows 8 and 9, 10 and 11, ...
+  UNROLL for (int i = 4; PAIRED_ROWS && i < 8; i += 2) {
+    const Sum odd = slice[i];
+    slice[i] = slice[i + 1], slice[i + 1] = odd;
+  }
   if (PAIRED_COLUMNS) unpair_columns(slice);
 }
 
@@ -108,19 +124,20 @@ DEVICE void store_staged(const ProductParams *q, const TensorMap *map, const Sum
   const Targets at = targets_at(&q->epilogue, to.entry);
   const u32 warp = uniform_warp();
   const int slices = to.slices();
-  UNROLL_SLICES for (int span = 0; span < SPANS; span++) {
-    UNROLL_SLICES for (int round = 0; round < ROUNDS; round++) {
+  UNROLL for (int span = 0; span < SPANS; span++) {
+    UNROLL for (int round = 0; round < ROUNDS; round++) {
       if (STREAMED) cursor.wait_until_full();
       if (to.left + span * SPAN_STEP < q->n && 4 * round < slices) {
         const u32 inputs = cursor.start() + (warp / 4 - 1) * STAGING_BYTES;
+        const Margins margins(q, at, to.row(64 * round + 2 * lane_index()), to.lane_column(span));
         tma_wait_read<BUFFERS - 1>();
         sync_threads(warp / 4, 128);
-        UNROLL_SLICES for (int place = 0; place < 4; place++) {
+        UNROLL for (int place = 0; place < 4; place++) {
           const int index = 4 * round + place;
           if (index >= SLICES || (place > 0 && index % (STRIP / 16) == 0 && index >= slices)) break;
           Sum slice[8];
           take_slice(slice, sums, span, index);
-          stage_slice(&q->epilogue, &at, slice, to.lane_row(index), to.lane_column(span), q->n, inputs, staging + turn, place);
+          stage_slice(&q->epilogue, at, margins, slice, to.lane_row(index), inputs, staging + turn, place);
         }
         fence_async_shared();
         sync_threads(warp / 4, 128);

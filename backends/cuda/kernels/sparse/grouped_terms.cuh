@@ -9,6 +9,11 @@ DEVICE void split_words(u32 first, u32 second, u32 (&terms)[3][4], int place) {
   split({bits_to_f32(first), bits_to_f32(second)}, terms[0][place], terms[1][place], terms[2][place]);
 }
 
+DEVICE void load_vector(u32 (&words)[4], u32 address) {
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address) : "memory");
+}
+
 DEVICE void store_vector(u32 address, const u32 (&r)[4]) {
   asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
 }
@@ -16,8 +21,9 @@ DEVICE void store_vector(u32 address, const u32 (&r)[4]) {
 // Values j and j + 4 become neighbours, as they are in the fragments of B.
 DEVICE void split_units(const Cursor &cursor) {
   u32 masks[4], shares = 0;
-  load_vector(masks, cursor.header());
+  cursor.read_header(masks);
   UNROLL for (int tile = 0; tile < TILES; tile++) shares += __popc(masks[tile]) * (STRIP * SIXTEENS);
+  shares = __shfl_sync(~0u, shares, 0);
   _Pragma("unroll 1") for (u32 share = threadIdx.x % 128; share < shares; share += 128) {
     const u32 unit = cursor.end() - (share / (STRIP * SIXTEENS) + 1) * UNIT_PITCH;
     const u32 offset = share % STRIP * DEPTH + share / STRIP % SIXTEENS * 64;
@@ -37,11 +43,11 @@ DEVICE void split_units(const Cursor &cursor) {
 
 DEVICE void multiply(Sum (&sums)[SPANS][SLICES * 8], const Cursor &cursor, u32 tiles) {
   u32 masks[4], dense[TILES][SIXTEENS][3][4];
-  load_vector(masks, cursor.header());
+  cursor.read_header(masks);
   UNROLL for (int i = 0; i < TILES * DEPTH_STEPS; i++) {
     const int tile = i / DEPTH_STEPS, k = i % DEPTH_STEPS;
     u32 fragment[4];
-    load_dense(fragment, cursor.start() + tiles + tile * TILE_BYTES, k);
+    load_tile_fragment(fragment, cursor.start() + tiles, tile, k);
     UNROLL for (int j = 0; j < 2; j++) split_words(fragment[j], fragment[j + 2], dense[tile][k / 2], k % 2 * 2 + j);
   }
   // The compiler would put off splitting until the tensor cores wait for it.
@@ -53,7 +59,7 @@ DEVICE void multiply(Sum (&sums)[SPANS][SLICES * 8], const Cursor &cursor, u32 t
   UNROLL for (int tile = 0; tile < TILES; tile++) {
     const u32 mask = __shfl_sync(~0u, masks[tile], 0);
     UNROLL for (int strip = 0; strip < STRIPS; strip++) {
-      if (STRIPS * TILES > 1 && !(mask >> strip & 1)) continue;
+      if (!(mask >> strip & 1)) continue;
       float part[STRIP / 2];
       wgmma_fence();
       UNROLL for (int i = 0; i < 6 * SIXTEENS; i++) {

@@ -8,6 +8,8 @@ constexpr int WARPS = THREADS / 32;
 constexpr int CHUNK = 4 * VECTOR;
 // The chunks that a warp loads at a time.
 constexpr int CHUNKS = 2;
+// The bytes of values that go to L2 while the predecessor ends. More would hold up its last loads.
+constexpr u32 EARLY_BYTES = 16 << 10;
 // A lane has one column of each 8.
 constexpr int LANE_COLUMNS = COLUMNS / 8;
 
@@ -38,6 +40,9 @@ KERNEL(bsr_narrow, RunParams) {
   u32 term = warp * CHUNKS * CHUNK + quarter * VECTOR;
   i32 dense_rows[CHUNKS];
   UNROLL for (int c = 0; c < CHUNKS; c++) dense_rows[c] = dense_row(p, tile.run, term + c * CHUNK);
+  if (PACKED && threadIdx.x < min(tile.run.blocks, EARLY_BYTES / (ROWS * BLOCK_K * IN_BYTES))) {
+    prefetch_bytes(value_address(p, tile, 0, threadIdx.x * BLOCK_K), min(ROWS, BLOCK_M - tile.top) * BLOCK_K * IN_BYTES);
+  }
   wait_for_predecessor();
   release_successor();
 

@@ -32,7 +32,8 @@ impl Engine {
         match (product.dtype, product.math) {
             // A plain sum of fewer terms of very different sizes is more accurate.
             (DType::F32, Math::Full) => self == Self::Triple && product.k >= 64,
-            (dtype, _) => self != Self::Triple && dtype != DType::F64 && product.k > 0,
+            (DType::F64, _) => self == Self::Mma && product.k > 0,
+            _ => self != Self::Triple && product.k > 0,
         }
     }
 
@@ -42,11 +43,11 @@ impl Engine {
 
     /// The terms of one step along k.
     pub(super) fn terms(self, dtype: DType) -> u64 {
-        (if self == Self::Mma { 64 } else { 128 }) / dtype.size() as u64
+        (if self == Self::Mma && dtype != DType::F64 { 64 } else { 128 }) / dtype.size() as u64
     }
 
     /// Each tile's rows and columns, and its number of teams.
-    fn tiles(self) -> Vec<[u64; 3]> {
+    fn tiles(self, dtype: DType) -> Vec<[u64; 3]> {
         let widths = |rows, teams, most: u64| (32..=most).step_by(16).map(move |cols| [rows, cols, teams]);
         match self {
             // A thread has registers for 192 sums, or for 96 in a block of three warpgroups.
@@ -55,6 +56,7 @@ impl Engine {
                 .flat_map(|(rows, teams, most)| widths(rows, teams, most))
                 .collect(),
             Self::Triple => vec![[128, 128, 1], [128, 64, 1]],
+            Self::Mma if dtype == DType::F64 => vec![[128, 64, 1], [64, 128, 1], [64, 64, 1], [32, 64, 1], [64, 32, 1]],
             Self::Mma => vec![[128, 128, 1], [128, 64, 1], [64, 128, 1], [64, 64, 1]],
         }
     }
@@ -93,6 +95,8 @@ pub(super) struct Config {
     pub(super) splits: u64,
     /// Whether operands that the kernel could read, but only slowly, are repacked too.
     pub(super) repack: bool,
+    /// Whether the transposed product is computed, which fills the tiles better.
+    pub(super) turned: bool,
 }
 
 impl fmt::Display for Config {
@@ -104,19 +108,27 @@ impl fmt::Display for Config {
         if self.engine == Engine::Wgmma {
             write!(f, ",teams={}", self.teams)?;
         }
+        if self.engine == Engine::Triple {
+            write!(f, ",turned={}", u8::from(self.turned))?;
+        }
         write!(f, ",repack={}", u8::from(self.repack))
     }
 }
 
 impl Config {
     /// Every setting that is not plainly wasteful.
-    pub(super) fn all(engine: Engine, caps: &Caps, product: &Product, feeds: [Feed; 2]) -> impl Iterator<Item = Self> {
+    pub(super) fn all(
+        engine: Engine,
+        caps: &Caps,
+        product: &Product,
+        feeds: [Feed; 2],
+    ) -> impl Iterator<Item = Self> + use<> {
         let (units, steps) = (u64::from(caps.units), product.k.div_ceil(128 / product.dtype.size() as u64));
         let is_heavy =
             product.out.is_scaled() || !matches!(product.out.activation, Activation::None | Activation::Relu);
         let mut configs = Vec::new();
-        for [rows, cols, teams] in engine.tiles() {
-            let tile = Self { engine, rows, cols, teams, pair: Pair::None, splits: 1, repack: false };
+        for [rows, cols, teams] in engine.tiles(product.dtype) {
+            let tile = Self { engine, rows, cols, teams, pair: Pair::None, splits: 1, repack: false, turned: false };
             // Panels of B below 64 bytes take too many copies, and a heavy epilogue needs registers too.
             let spills = engine == Engine::Wgmma && is_heavy && rows * cols / tile.groups() > 160 * 128;
             if spills || (feeds[1].mn_major && cols % 32 != 0) {

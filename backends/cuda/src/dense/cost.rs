@@ -56,6 +56,9 @@ impl Model<'_> {
         // The lines of A and of B that one block loads.
         let loaded = [(self.panel.m.min(config.rows), along_n), (self.panel.n.min(config.cols), along_m)]
             .map(|(lines, sharers)| lines as f64 / sharers as f64);
+        if self.panel.dtype == DType::F64 {
+            return overlapped(4, &[(loaded[0] + loaded[1]) * 3e-3, rows * cols * 7.5e-5, 0.35 / self.waves]);
+        }
         if config.engine == Engine::Mma {
             // It is bound by its copies, except that a lone block cannot hide their latency.
             let copies = [0, 1].map(|side| loaded[side] * if feeds[side].awkward { 3.2e-3 } else { 1.7e-3 });
@@ -136,14 +139,16 @@ pub(super) fn estimate(caps: &Caps, plan: &Plan) -> f64 {
 
     let [a, b, sums] = plan.panels.bytes.map(|bytes| bytes as f64);
     let repack = if a + b > 0.0 { EXTRA_LAUNCH + (a + b) * 5.1e-7 } else { 0.0 };
-    let finished = results_of(&panel) * panel.out.dtype.size() as f64;
+    // Scattered results take a sector each.
+    let finished = results_of(&panel) * if panel.out.layout.col == 1 { panel.out.dtype.size() as f64 } else { 32.0 };
     let reduce = if sums > 0.0 { EXTRA_LAUNCH + (sums + finished) * 3.5e-7 } else { 0.0 };
     (repack + model.multiply() + reduce) * plan.panels.counts().iter().map(|&count| count as f64).product::<f64>()
 }
 
 /// Whether a plan that takes `time` on Hopper is expected to beat cuBLASLt.
 pub(super) fn beats_vendor(product: &Product, plan: &Plan, time: f64) -> bool {
-    let (Product { dtype, m, n, k, batch, out, .. }, feeds) = (*product, plan.multiply.feeds);
+    let (Product { dtype, m, n, k, batch, out, .. }, feeds) =
+        (*product, Feed::of(product, plan.multiply.config.engine));
     let [a, b] = Feed::lines(feeds, product);
     let written = Lines::new(out.layout, out.dtype, [m, n], batch);
     let bytes = [a, b, written].iter().map(|lines| lines.total() as f64 * lines.line_bytes() as f64).sum::<f64>();
@@ -152,6 +157,7 @@ pub(super) fn beats_vendor(product: &Product, plan: &Plan, time: f64) -> bool {
     // Where the library cannot use Hopper's instructions: its rate in TFLOP/s, and the time of a byte.
     let (rate, byte) = match (dtype, align) {
         _ if plan.multiply.config.engine == Engine::Triple => (50.0, READ),
+        (DType::F64, _) => return false,
         (DType::I8, _) if product.a.col != 1 || product.b.row != 1 => (130.0, READ),
         (_, ..4) => (150.0, if m.min(n) > 32 { 3.5 } else { 1.5 } * READ),
         (_, ..16) => (if dtype == DType::F32 { 130.0 } else { 280.0 }, 1.3 * READ),
@@ -162,7 +168,9 @@ pub(super) fn beats_vendor(product: &Product, plan: &Plan, time: f64) -> bool {
             let depth = k * dtype.size() as u64;
             // Where storing wide results is nearly all there is to do, it stores a little faster.
             let only_stores = depth <= 256 && out.dtype.size() > 2 && time > 100.0;
-            return is_easy && m.min(n) > 32 && !only_stores && (depth <= 2048 || time < 10.0);
+            // A bias costs it 6% of a long product's time, and us nothing.
+            let has_bias = out.input == Input::Separate && (out.input_layout.row == 0 || out.input_layout.col == 0);
+            return is_easy && m.min(n) > 32 && !only_stores && (depth <= 2048 || time < 10.0 || has_bias);
         }
     };
     time < 3.0 + overlapped(2, &[2e-6 * results_of(product) * k as f64 / rate, bytes * byte])

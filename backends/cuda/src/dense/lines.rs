@@ -10,8 +10,8 @@ use crate::hopper::{Axis, Tensor};
 
 /// A batch of matrices whose rows are the lines.
 #[derive(Clone, Copy)]
-pub(super) struct Lines {
-    pub(super) layout: Layout,
+pub(crate) struct Lines {
+    pub(crate) layout: Layout,
     pub(super) dtype: DType,
     pub(super) count: u64,
     pub(super) len: u64,
@@ -20,7 +20,7 @@ pub(super) struct Lines {
 }
 
 impl Lines {
-    pub(super) fn new(layout: Layout, dtype: DType, [count, len]: [u64; 2], batch: [u64; 2]) -> Self {
+    pub(crate) fn new(layout: Layout, dtype: DType, [count, len]: [u64; 2], batch: [u64; 2]) -> Self {
         let batch = [0, 1].map(|axis| if layout.batch[axis] == 0 && layout.indirect == 0 { 1 } else { batch[axis] });
         Self { layout, dtype, count, len, batch }
     }
@@ -65,12 +65,13 @@ impl Lines {
     }
 
     /// Whether TMA can walk any panel of these lines.
-    pub(super) fn suits_tma(&self) -> bool {
+    pub(crate) fn suits_tma(&self) -> bool {
         let (count, len) = (self.count.min(2), self.len.min(2));
         Self { count, len, batch: self.batch.map(|len| len.min(2)), ..*self }.tensor(128, 1).is_some()
     }
 
-    /// The tensor whose box is `bytes` of each of `lines` lines.
+    /// The tensor whose box is `bytes` of each of `lines` lines. A pointer array has none: one that spanned the address
+    /// space would take in unmapped memory, on which TMA can fault although no box holds it.
     pub(super) fn tensor(&self, bytes: u64, lines: u64) -> Option<Tensor> {
         let [outer, inner] = [0, 1].map(|axis| Axis::batch(self.batch[axis], self.layout.batch[axis]));
         let (rows, size) = (Axis { len: self.count, stride: self.layout.row, boxed: lines as u32 }, self.dtype.size());
@@ -86,12 +87,12 @@ impl Lines {
     }
 
     /// Bytes of a packed copy.
-    pub(super) fn packed_bytes(&self) -> u64 {
+    pub(crate) fn packed_bytes(&self) -> u64 {
         self.total().saturating_mul(self.packed_pitch())
     }
 
     /// The packed copy.
-    pub(super) fn packed(&self) -> Self {
+    pub(crate) fn packed(&self) -> Self {
         let row = (self.packed_pitch() / self.dtype.size() as u64) as i64;
         let [outer, inner] = self.batch.map(|len| len as i64);
         let matrix = self.count as i64 * row;
@@ -114,13 +115,13 @@ pub(super) struct Feed {
 impl Feed {
     /// For A and B.
     pub(super) fn of(product: &Product, engine: Engine) -> [Self; 2] {
-        // The matrix instructions transpose only 16-bit elements; the triple kernel makes its own.
-        let transposes = product.dtype.is_half() || engine == Engine::Triple;
+        // The matrix instructions transpose only 16-bit elements; the triple kernel makes its own, and f64 needs no help.
+        let picked = product.dtype.is_half() || product.dtype == DType::F64;
+        let transposes = picked || engine == Engine::Triple;
         Lines::along_k(product).map(|lines| {
             let mn_major = transposes && lines.layout.col != 1 && lines.layout.row == 1;
             let lines = if mn_major { lines.transposed() } else { lines };
-            let shifted =
-                engine == Engine::Mma && product.dtype.is_half() && lines.layout.col == 1 && !lines.is_aligned();
+            let shifted = engine == Engine::Mma && picked && lines.layout.col == 1 && !lines.is_aligned();
             let direct = if engine == Engine::Mma { lines.is_aligned() || shifted } else { lines.suits_tma() };
             let awkward = if engine == Engine::Mma { shifted } else { direct && lines.stride_align() < 64 };
             Self { mn_major, repacked: !direct, awkward }

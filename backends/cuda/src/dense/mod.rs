@@ -7,12 +7,12 @@
 mod config;
 mod cost;
 mod divisor;
-mod lines;
+pub(crate) mod lines;
 mod multiply;
 mod panels;
 mod plan;
 mod reduce;
-mod repack;
+pub(crate) mod repack;
 mod room;
 mod schedule;
 
@@ -23,10 +23,10 @@ use polygemm_core::{
 };
 use polygemm_gpu::{Caps, Program, Source, source};
 
+pub(crate) use self::plan::{Plan, Prepared};
 use self::{
     config::{Config, Engine},
     lines::Feed,
-    plan::Plan,
 };
 use crate::{Backend, hopper::is_hopper, streaming};
 
@@ -45,8 +45,14 @@ fn plans(engine: Engine, caps: &Caps, product: &Product) -> Vec<(f64, Plan)> {
     if !engine.serves(product) {
         return Vec::new();
     }
-    let feeds = Feed::of(product, engine);
-    let plans = Config::all(engine, caps, product, feeds).filter_map(|config| Plan::new(caps, product, config, feeds));
+    // The f32 kernel's tiles have 128 rows, and it is bound by arithmetic even where few of them exist.
+    let is_flat = engine == Engine::Triple && product.m <= 64 && product.n > 64;
+    let plans = [false].into_iter().chain(is_flat.then_some(true)).flat_map(|turned| {
+        let product = if turned { product.transposed() } else { *product };
+        let feeds = Feed::of(&product, engine);
+        let configs = Config::all(engine, caps, &product, feeds).map(move |config| Config { turned, ..config });
+        configs.filter_map(move |config| Plan::new(caps, &product, config, feeds))
+    });
     let mut plans: Vec<_> = plans.map(|plan| (cost::estimate(caps, &plan), plan)).collect();
     plans.sort_by(|a, b| a.0.total_cmp(&b.0));
     plans
@@ -73,6 +79,12 @@ fn offers(engine: Engine, caps: &Caps, product: &Product) -> Vec<Offer<Plan>> {
         }
     }
     offers
+}
+
+/// The plan that is expected to be fastest, with its microseconds.
+pub(crate) fn fastest(caps: &Caps, product: &Product) -> Option<(f64, Plan)> {
+    let best = Engine::on(caps).filter_map(|engine| plans(engine, caps, product).into_iter().next());
+    best.min_by(|a, b| a.0.total_cmp(&b.0))
 }
 
 struct Dense(Engine);
@@ -116,6 +128,7 @@ pub(crate) fn programs(caps: &Caps) -> Vec<Program> {
         sample(DType::Bf16, 64, [197, 197, 63]),
         sample(DType::I8, 1, [128, 128, 65536]),
         sample(DType::F32, 1, [2048; 3]),
+        sample(DType::F64, 1, [130, 67, 9001]),
         Product { math: Math::Tf32, ..sample(DType::F32, 1, [2048; 3]) },
     ];
     let best = |engine| samples.iter().filter_map(move |product| offers(engine, caps, product).into_iter().next());

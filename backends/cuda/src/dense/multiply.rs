@@ -25,14 +25,18 @@ use crate::{
 
 macro_rules! sources {
     ($($own:expr),*) => {
-        &[PRODUCT, EPILOGUE, source!("warp.cuh"), DIVISOR, source!("dense/work.cuh"), source!("dense/results.cuh"), $($own),*]
+        &[PRODUCT, EPILOGUE, source!("warp.cuh"), DIVISOR, source!("dense/access.cuh"), source!("dense/work.cuh"), $($own),*]
     };
 }
+const RESULTS: Source = source!("dense/results.cuh");
 const PIPELINE: Source = source!("dense/pipeline.cuh");
-const WGMMA_SOURCES: &[Source] = sources![HOPPER, WGMMA, PIPELINE, source!("dense/wgmma_product.cuh")];
+const MMA: Source = source!("dense/mma_product.cuh");
+const WGMMA_SOURCES: &[Source] = sources![RESULTS, HOPPER, WGMMA, PIPELINE, source!("dense/wgmma_product.cuh")];
 const TRIPLE_SOURCES: &[Source] =
-    sources![HOPPER, WGMMA, PIPELINE, source!("terms.cuh"), source!("dense/triple_product.cuh")];
-const MMA_SOURCES: &[Source] = sources![source!("edge.cuh"), source!("dense/mma_product.cuh")];
+    sources![RESULTS, HOPPER, WGMMA, PIPELINE, source!("terms.cuh"), source!("dense/triple_product.cuh")];
+const EDGE: Source = source!("edge.cuh");
+const MMA_SOURCES: &[Source] = sources![RESULTS, EDGE, MMA];
+const F64_SOURCES: &[Source] = sources![source!("dense/f64_results.cuh"), EDGE, MMA];
 
 const WALKABLE: &str = "TMA can walk every panel of lines that suit it";
 
@@ -156,7 +160,7 @@ impl Multiply {
             Engine::Mma => {
                 defines
                     .extend([("A_SHIFTED", self.feeds[0].awkward.into()), ("B_SHIFTED", self.feeds[1].awkward.into())]);
-                ("mma_product", MMA_SOURCES, 128)
+                ("mma_product", if self.dtype == DType::F64 { F64_SOURCES } else { MMA_SOURCES }, 128)
             }
         };
         let defines = defines.into_iter().map(|(name, value)| (name, value as i64)).chain(Epilogue::defines(&self.out));

@@ -135,8 +135,16 @@ mod tests {
     };
 
     fn panels(product: &Product, splits: u64) -> Option<Panels> {
-        let config =
-            Config { engine: Engine::Wgmma, rows: 128, cols: 256, teams: 1, pair: Pair::None, splits, repack: false };
+        let config = Config {
+            engine: Engine::Wgmma,
+            rows: 128,
+            cols: 256,
+            teams: 1,
+            pair: Pair::None,
+            splits,
+            repack: false,
+            turned: false,
+        };
         Panels::new(product, &config, Feed::of(product, Engine::Wgmma))
     }
 

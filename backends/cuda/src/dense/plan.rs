@@ -21,7 +21,7 @@ use crate::{Backend, Function};
 
 /// How a configuration computes a product.
 #[derive(Clone, Copy)]
-pub(super) struct Plan {
+pub(crate) struct Plan {
     pub(super) panels: Panels,
     pub(super) multiply: Multiply,
 }
@@ -43,6 +43,11 @@ impl Plan {
         })
     }
 
+    /// Bytes of workspace.
+    pub(crate) fn workspace(&self) -> usize {
+        self.panels.workspace()
+    }
+
     /// The programs that repack, multiply and reduce.
     pub(super) fn programs(&self) -> [Option<Program>; 3] {
         let (product, repacks) = (self.panels.first(), self.multiply.feeds.iter().any(|feed| feed.repacked));
@@ -53,7 +58,7 @@ impl Plan {
         ]
     }
 
-    pub(super) fn prepare(self, gpu: &Backend) -> Result<Prepared> {
+    pub(crate) fn prepare(self, gpu: &Backend) -> Result<Prepared> {
         let [repack, multiply, reduce] = self.programs().map(|program| program.map(|it| gpu.function(&it)).transpose());
         Ok(Prepared {
             plan: self,
@@ -64,7 +69,7 @@ impl Plan {
     }
 }
 
-pub(super) struct Prepared {
+pub(crate) struct Prepared {
     plan: Plan,
     repack: Option<Arc<Function>>,
     multiply: Arc<Function>,
@@ -75,11 +80,18 @@ impl Prepared {
     /// # Safety
     ///
     /// As for [`Kernel::launch`], and `workspace` has the size that the panels need.
-    unsafe fn launch_in(&self, gpu: &Backend, stream: Handle, args: &ProductArgs, workspace: u64) -> Result<()> {
+    pub(crate) unsafe fn launch_in(
+        &self,
+        gpu: &Backend,
+        stream: Handle,
+        args: &ProductArgs,
+        workspace: u64,
+    ) -> Result<()> {
         let Plan { panels, multiply } = &self.plan;
         let (feeds, [a_bytes, b_bytes, sums_bytes]) = (multiply.feeds, panels.bytes);
         let (packed, sums, parts_of_k) =
             ([workspace, workspace + a_bytes], workspace + a_bytes + b_bytes, panels.counts()[K]);
+        let args = &if multiply.config.turned { args.transposed() } else { *args };
         // What each packed operand is a copy of.
         let mut held = [None; 2];
         for position in panels.positions() {
@@ -128,7 +140,7 @@ impl Prepared {
 
 impl Kernel<Backend, GemmProblem> for Prepared {
     fn workspace(&self) -> usize {
-        self.plan.panels.workspace()
+        self.plan.workspace()
     }
 
     unsafe fn launch(&self, gpu: &Backend, stream: Handle, args: &ProductArgs) -> Result<()> {

@@ -26,9 +26,17 @@ fn pitch(product: &Product) -> u64 {
     product.n.next_multiple_of(8)
 }
 
+fn sum_type(product: &Product) -> DType {
+    match product.dtype {
+        DType::I8 => DType::I32,
+        DType::F64 => DType::F64,
+        _ => DType::F32,
+    }
+}
+
 /// Bytes of the sums of one split.
 pub(super) fn bytes(product: &Product) -> u64 {
-    (product.count() * product.m).saturating_mul(pitch(product) * 4)
+    (product.count() * product.m).saturating_mul(pitch(product) * sum_type(product).size() as u64)
 }
 
 /// The sums as an output, whose outer batch axis is the split and whose inner one is the entry.
@@ -36,8 +44,7 @@ pub(super) fn output(product: &Product, accumulates: bool) -> Output {
     let (row, matrix) = (pitch(product) as i64, (product.m * pitch(product)) as i64);
     let layout = Layout { row, col: 1, batch: [product.count() as i64 * matrix, matrix], align: 16, indirect: 0 };
     let (input, input_layout) = if accumulates { (Input::Out, layout) } else { Default::default() };
-    let dtype = if product.dtype == DType::I8 { DType::I32 } else { DType::F32 };
-    Output { dtype, input, layout, input_layout, ..Output::default() }
+    Output { dtype: sum_type(product), input, layout, input_layout, ..Output::default() }
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -61,7 +68,7 @@ pub(super) fn launch(
     sums: u64,
     splits: u64,
 ) -> (Grid, ReduceParams) {
-    let quads = bytes(product) / 16;
+    let quads = product.count() * product.m * pitch(product) / 4;
     // A small output of many splits is shared out until the device is full.
     let room = (u64::from(caps.units) * 2048 / quads).min(splits / 4);
     let sharing = room.clamp(1, 16).ilog2();

@@ -15,7 +15,7 @@ const THREADS: u32 = 256;
 /// The pieces of 16 bytes that a thread has under way.
 const PER_THREAD: u32 = 4;
 
-pub(super) fn program(dtype: DType) -> Program {
+pub(crate) fn program(dtype: DType) -> Program {
     let defines = vec![("BYTES", dtype.size() as i64), ("PER_THREAD", PER_THREAD.into())];
     Program { entry: "repack", sources: SOURCES, threads: THREADS, defines }
 }
@@ -23,7 +23,7 @@ pub(super) fn program(dtype: DType) -> Program {
 /// The copy of one operand. Zeros mean none.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Transfer {
+pub(crate) struct Transfer {
     from: Matrix,
     to: u64,
     reach: i64,
@@ -37,7 +37,7 @@ pub(super) struct Transfer {
 
 impl Transfer {
     /// The copy of `lines` at `from` to their packed form at `to`.
-    pub(super) fn new(lines: &Lines, from: u64, to: u64) -> Self {
+    pub(crate) fn new(lines: &Lines, from: u64, to: u64) -> Self {
         let sectors = lines.packed_pitch() / 32;
         let last_line = ((lines.count as i64 - 1) * lines.layout.row).max(0);
         Self {
@@ -56,14 +56,14 @@ impl Transfer {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct RepackParams {
+pub(crate) struct RepackParams {
     transfers: [Transfer; 2],
     first_blocks: u32,
     reserved: u32,
 }
 
 /// The launch that makes these copies, unless there is nothing to copy.
-pub(super) fn launch(transfers: [Transfer; 2]) -> Option<(Grid, RepackParams)> {
+pub(crate) fn launch(transfers: [Transfer; 2]) -> Option<(Grid, RepackParams)> {
     let [first_blocks, more] = transfers.map(|transfer| transfer.pieces.div_ceil(THREADS * PER_THREAD));
     let grid = Grid { early_start: true, ..Grid::over((first_blocks + more).into()) };
     (first_blocks + more > 0).then_some((grid, RepackParams { transfers, first_blocks, reserved: 0 }))

@@ -31,7 +31,8 @@ impl Room {
     /// For the warp-level kernel, which stages its results where the operands were.
     pub(super) fn for_mma(product: &Product, config: &Config, feeds: [Feed; 2]) -> Self {
         let (stages, terms) = (3, Engine::Mma.terms(product.dtype));
-        let padded = |feed: Feed, extent| 64 * extent + 16 * if feed.mn_major { terms } else { extent };
+        let line = terms * product.dtype.size() as u64;
+        let padded = |feed: Feed, extent| line * extent + line / 4 * if feed.mn_major { terms } else { extent };
         let bytes = stages * (padded(feeds[0], config.rows) + padded(feeds[1], config.cols));
         Self { stages, staging: strip_bytes(product, 64), bytes }
     }

@@ -9,7 +9,7 @@ use std::{
 use bytemuck::{Pod, Zeroable};
 use polygemm_core::{
     DType, Family, Handle, Kernel, Offer, Request, Result,
-    ops::{BsrProblem, Layout, Math, Product, ProductArgs},
+    ops::{BsrProblem, Input, Layout, Math, Product, ProductArgs},
 };
 use polygemm_gpu::{
     Caps, Grid, Program, Resident, Source,
@@ -72,15 +72,37 @@ fn has_panel_axis(problem: &BsrProblem) -> bool {
     whole && problem.b.col == 1 && problem.b.align == 16 && problem.b.batch[0] == 0
 }
 
+/// The columns that a copy from B fills.
+fn copied_columns(problem: &BsrProblem, shape: Shape) -> u32 {
+    if is_k_major(problem) { problem.n.min(shape.columns.into()) as u32 } else { shape.columns }
+}
+
+/// The furthest column at which a tile begins. Two that overlap write the same values, unless they read them first.
+fn last_left(problem: &BsrProblem, shape: Shape) -> u32 {
+    let grain = if is_k_major(problem) { 1 } else { 16 / problem.dtype.size() as u32 };
+    let flush = (problem.n as u32).saturating_sub(shape.columns).next_multiple_of(grain);
+    if problem.out.input == Input::Out { u32::MAX } else { flush }
+}
+
 impl Tensors {
     fn new(problem: &BsrProblem, shape: Shape) -> Option<Self> {
         let Product { dtype, m, n, k, a, b, out, .. } = problem.product;
         let [terms, panel] = [shape.depth, 128].map(|bytes| bytes / dtype.size() as u32);
-        let rows = Axis { len: problem.block_m.into(), stride: a.row, boxed: shape.strip };
+        let paired = 1 + u32::from(shape.has_paired_rows(problem));
+        let rows = Axis {
+            len: (problem.block_m / paired).into(),
+            stride: a.row * i64::from(paired),
+            boxed: shape.strip / paired,
+        };
         let blocks = Axis { len: problem.blocks.into(), stride: a.batch[1], boxed: 1 };
-        let values = Tensor::new(dtype.size(), problem.block_k.into(), terms, [rows, blocks, Axis::UNIT])?;
+        let values = Tensor::new(
+            dtype.size(),
+            u64::from(problem.block_k) * u64::from(paired),
+            terms * paired,
+            [rows, blocks, Axis::UNIT],
+        )?;
         let dense = if is_k_major(problem) {
-            batch_of(problem, dtype, b.transposed(), [n, k], [shape.columns, terms])
+            batch_of(problem, dtype, b.transposed(), [n, k], [copied_columns(problem, shape), terms * shape.joined()])
         } else if has_panel_axis(problem) {
             let (rows, batch) =
                 (Axis { len: k, stride: b.row, boxed: terms }, Axis::batch(problem.batch[1], b.batch[1]));
@@ -113,6 +135,8 @@ fn program(caps: &Caps, problem: &BsrProblem, shape: Shape) -> Program {
         ("WARPGROUPS", shape.warpgroups.into()),
         ("SPANS", shape.spans().into()),
         ("DEPTH", shape.depth.into()),
+        ("DENSE_LINE", shape.line.into()),
+        ("PAIRED_ROWS", shape.has_paired_rows(problem).into()),
         ("TILES", shape.tiles.into()),
         ("CLUSTER", shape.cluster.into()),
         ("MIN_BLOCKS", 1),
@@ -137,7 +161,8 @@ fn program(caps: &Caps, problem: &BsrProblem, shape: Shape) -> Program {
     }
 }
 
-pub(super) fn offers(caps: &Caps, problem: &BsrProblem) -> Vec<Offer<Shape>> {
+/// The best shape of each kind, with its cycles.
+pub(super) fn timed(caps: &Caps, problem: &BsrProblem) -> Vec<(Shape, f64)> {
     if !(is_hopper(caps) && has_vector_values(problem) && problem.m < 1 << 31) {
         return Vec::new();
     }
@@ -156,8 +181,12 @@ pub(super) fn offers(caps: &Caps, problem: &BsrProblem) -> Vec<Offer<Shape>> {
     shapes.sort_by(|a, b| a.1.total_cmp(&b.1));
     // The model tells the sizes of one kind of kernel apart better than it does the kinds.
     let mut kinds = HashSet::new();
-    shapes.retain(|(shape, _)| kinds.insert((shape.held, shape.columns, shape.cluster, shape.warpgroups)));
-    ranked(shapes, 8)
+    shapes.retain(|(shape, _)| kinds.insert((shape.held, shape.columns, shape.line, shape.cluster, shape.warpgroups)));
+    shapes
+}
+
+pub(super) fn offers(caps: &Caps, problem: &BsrProblem) -> Vec<Offer<Shape>> {
+    ranked(timed(caps, problem), 8)
 }
 
 pub(super) fn default_program(caps: &Caps, problem: &BsrProblem) -> Option<Program> {
@@ -205,22 +234,27 @@ struct GroupedParams {
     indices: [u64; 2],
     items: u64,
     records: u64,
+    counter: u64,
+    item_count: u32,
     record_words: u32,
     stages: u32,
     stage_bytes: u32,
     panels: u32,
+    copy_bytes: u32,
+    last_left: u32,
     early_shares: [u32; 2],
     early_bytes: [u32; 2],
-    padding: [u32; 8],
+    padding: [u32; 3],
 }
 
-struct Prepared {
+pub(super) struct Prepared {
     function: Arc<Function>,
-    product: Product,
+    problem: BsrProblem,
+    shape: Shape,
     tensors: Tensors,
     schedule: Arc<Schedule>,
     stages: Stages,
-    panels: u32,
+    items: u32,
     early_bytes: [u32; 2],
     grid: Grid,
 }
@@ -242,6 +276,12 @@ impl Family<Backend, BsrProblem> for Grouped {
         request: &Request<'_, BsrProblem>,
         shape: Shape,
     ) -> Result<Box<dyn Kernel<Backend, BsrProblem>>> {
+        Ok(Box::new(Prepared::new(gpu, request, shape)?))
+    }
+}
+
+impl Prepared {
+    pub fn new(gpu: &Backend, request: &Request<'_, BsrProblem>, shape: Shape) -> Result<Self> {
         let (caps, problem, id) = (gpu.caps(), request.problem, request.structure.id);
         let function = gpu.function(&program(caps, problem, shape))?;
         let (tensors, (groups, _)) =
@@ -262,21 +302,23 @@ impl Family<Backend, BsrProblem> for Grouped {
         })?;
         let blocks = clusters as u32 * shape.cluster;
         let grid = Grid { blocks, shared_bytes: stages.shared_bytes, cluster: shape.cluster, early_start: true };
-        Ok(Box::new(Prepared {
+        Ok(Self {
             function,
-            product: problem.product,
+            problem: *problem,
+            shape,
             tensors,
             schedule,
             stages,
-            panels: panels as u32,
+            items: (groups * all_panels) as u32,
             early_bytes: early_bytes(caps, problem),
             grid,
-        }))
+        })
     }
-}
 
-impl Kernel<Backend, BsrProblem> for Prepared {
-    unsafe fn launch(&self, gpu: &Backend, stream: Handle, args: &ProductArgs) -> Result<()> {
+    /// # Safety
+    ///
+    /// As for [`Kernel::launch`]. If a cluster has several items, `counters` are those of the stream's workspace.
+    pub unsafe fn launch_with(&self, gpu: &Backend, stream: Handle, args: &ProductArgs, counters: u64) -> Result<()> {
         let (Tensors { values, dense, out, input }, cuda) = (&self.tensors, gpu.driver());
         let uploaded = &self.schedule.records;
         let params = GroupedParams {
@@ -284,22 +326,42 @@ impl Kernel<Backend, BsrProblem> for Prepared {
             dense: dense.at(cuda, args.b as u64)?,
             out: out.map_or(Ok(TensorMap::zeroed()), |out| out.at(cuda, args.out as u64))?,
             input: input.map_or(Ok(TensorMap::zeroed()), |input| input.at(cuda, args.input as u64))?,
-            product: ProductParams::new(&self.product, args),
+            product: ProductParams::new(&self.problem, args),
             indices: [uploaded.indices.crow, uploaded.indices.col],
             items: self.schedule.items.address(),
             records: uploaded.memory.address(),
             record_words: uploaded.records.record_words,
             stages: self.stages.count,
             stage_bytes: self.stages.bytes,
-            panels: self.panels,
+            panels: self.shape.panels(&self.problem) as u32,
+            counter: if self.has_queue() { counters } else { 0 },
+            item_count: self.items,
+            copy_bytes: copied_columns(&self.problem, self.shape) * self.shape.line,
+            last_left: last_left(&self.problem, self.shape),
             early_shares: self.early_bytes.map(|bytes| bytes.div_ceil(self.grid.blocks).next_multiple_of(256)),
             early_bytes: self.early_bytes,
             padding: Zeroable::zeroed(),
         };
-        // SAFETY: the stream is live, and the kernel and its schedule were made for this problem.
+        // SAFETY: the stream is live, the kernel and its schedule were made for this problem, and it leaves its counter zero.
         unsafe {
             gpu.retain(stream, &self.schedule)?;
             gpu.launch(&self.function, stream, self.grid, &params)
+        }
+    }
+
+    fn has_queue(&self) -> bool {
+        self.items * self.shape.cluster > self.grid.blocks
+    }
+}
+
+impl Kernel<Backend, BsrProblem> for Prepared {
+    unsafe fn launch(&self, gpu: &Backend, stream: Handle, args: &ProductArgs) -> Result<()> {
+        // SAFETY: the contract is the caller's, and the counters are there if they are needed.
+        unsafe {
+            if !self.has_queue() {
+                return self.launch_with(gpu, stream, args, 0);
+            }
+            gpu.with_workspace(stream, 0, |workspace| self.launch_with(gpu, stream, args, workspace.counters))
         }
     }
 }

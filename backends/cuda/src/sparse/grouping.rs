@@ -4,6 +4,8 @@ use std::{cmp::Reverse, collections::BinaryHeap};
 
 /// Exchanges that are tried for each strip. A fixed number keeps the time linear.
 const TRIES: usize = 256;
+/// The most in all, which take about a tenth of a second.
+const MOST_TRIES: usize = 1 << 21;
 
 /// What a group spends on a block column that any of its strips has, and on a block.
 #[derive(Clone, Copy)]
@@ -79,7 +81,7 @@ impl<'a> Exchange<'a> {
     fn improve(mut self, members: &mut [Vec<usize>]) {
         members.iter().for_each(|group| self.update(group));
         let mut random = fastrand::Rng::with_seed(0);
-        for _ in 0..TRIES * self.strips.len() {
+        for _ in 0..(TRIES * self.strips.len()).min(MOST_TRIES) {
             let [(first, i), (second, j)] = [(); 2].map(|()| {
                 let group = random.usize(..members.len());
                 (group, random.usize(..members[group].len()))

@@ -4,12 +4,16 @@
 //! |---|---|
 //! | `bsr-wgmma` | Hopper: groups of block rows share the tiles of B that they load |
 //! | `bsr-narrow` | A few columns, at the speed at which the values can be read |
-//! | `bsr-mma` | Other cards, and blocks or a B that TMA cannot load |
+//! | `bsr-mma` | Other cards, and blocks that TMA cannot load |
 //! | `bsr-scalar` | Blocks whose rows are no whole 16-byte vectors, f64, and a few columns of f32 |
+//! | `bsr-repacked` | Hopper, with a B that TMA cannot load: `bsr-wgmma` on an aligned copy |
+//! | `bsr-dense` | Small or nearly all blocks: a dense product |
 
+mod expanded;
 mod grouped;
 mod grouping;
 mod narrow;
+mod repacked;
 mod runs;
 mod scalar;
 mod shape;
@@ -46,6 +50,8 @@ pub(crate) fn register(registry: &mut Registry<Backend>) {
     registry.add(grouped::Grouped);
     registry.add(staged::Staged);
     registry.add(scalar::Scalar);
+    registry.add(repacked::Repacked);
+    registry.add(expanded::Expanded);
 }
 
 pub(crate) fn programs(caps: &Caps) -> Vec<Program> {
@@ -56,6 +62,7 @@ pub(crate) fn programs(caps: &Caps) -> Vec<Program> {
     programs.extend(staged::default_program(caps, &sample(DType::F16, 64, 197, false)));
     programs.extend(narrow::default_program(caps, &sample(DType::Bf16, 32, 4, true)));
     programs.extend(scalar::default_program(caps, &sample(DType::F64, 2, 100, false)));
+    programs.extend(expanded::programs(&sample(DType::Bf16, 4, 100, false)).into_iter().flatten());
     programs
 }
 
@@ -77,13 +84,18 @@ fn overlapped(first: f64, second: f64) -> f64 {
     (first.powi(4) + second.powi(4)).sqrt().sqrt()
 }
 
-/// The cycles of a launch that keeps the multiprocessors `busy` for so many, while it streams its operands once.
-fn launch_cycles(caps: &Caps, problem: &BsrProblem, busy: f64) -> f64 {
-    let values = f64::from(problem.blocks) * f64::from(problem.block_m) * f64::from(problem.block_k);
+/// The bytes that a product reads and writes, if it takes each once.
+fn operand_bytes(problem: &BsrProblem) -> f64 {
+    let blocks = f64::from(problem.blocks) * f64::from(problem.block_k);
     let columns = problem.n as f64 * problem.count() as f64;
-    let read = (values + values.min(problem.k as f64) * columns) * problem.dtype.size() as f64;
-    let written = problem.m as f64 * columns * problem.out.dtype.size() as f64;
-    START_CYCLES + overlapped(busy, (read + written) / MEMORY_RATE / f64::from(caps.units))
+    let read =
+        (blocks * f64::from(problem.block_m) + blocks.min(problem.k as f64) * columns) * problem.dtype.size() as f64;
+    read + problem.m as f64 * columns * problem.out.dtype.size() as f64
+}
+
+/// The cycles of a launch that keeps the multiprocessors `busy` for so many, while it streams its operands.
+fn launch_cycles(caps: &Caps, problem: &BsrProblem, busy: f64) -> f64 {
+    START_CYCLES + overlapped(busy, operand_bytes(problem) / MEMORY_RATE / f64::from(caps.units))
 }
 
 /// Offers the `most` fastest of some configurations, given their expected cycles. The first one's rank falls with its
@@ -103,6 +115,12 @@ fn has_vector_values(problem: &BsrProblem) -> bool {
         && a.col == 1
         && a.line_align(*dtype) == 16
         && (*block_k as usize * dtype.size()).is_multiple_of(16)
+}
+
+/// The most elements that one access can take from rows of this layout, if it has to divide `len`.
+fn vector(layout: &Layout, dtype: DType, len: u64) -> u32 {
+    let aligned = if layout.col == 1 { layout.line_align(dtype) / dtype.size() as u32 } else { 1 };
+    1 << (len | u64::from(aligned)).trailing_zeros()
 }
 
 fn is_true_f32(problem: &BsrProblem) -> bool {

@@ -2,10 +2,7 @@
 
 use std::fmt;
 
-use polygemm_core::{
-    DType, Family, Kernel, Offer, Request, Result,
-    ops::{BsrProblem, Layout},
-};
+use polygemm_core::{Family, Kernel, Offer, Request, Result, ops::BsrProblem};
 use polygemm_gpu::{
     Caps, Program, Source,
     params::{EPILOGUE, PRODUCT},
@@ -15,6 +12,7 @@ use polygemm_gpu::{
 use super::{
     SHARED_RATE, TARGETS, WARP, is_k_major, launch_cycles, ranked,
     runs::{Prepared, RUNS, Tile},
+    vector,
 };
 use crate::Backend;
 
@@ -35,12 +33,6 @@ impl fmt::Display for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "rows={},own={},across={},warps={}", self.rows, self.own, self.across, self.warps)
     }
-}
-
-/// The most elements that one access can take from rows of this layout, if it has to divide `len`.
-fn vector(layout: &Layout, dtype: DType, len: u64) -> u32 {
-    let aligned = if layout.col == 1 { layout.line_align(dtype) / dtype.size() as u32 } else { 1 };
-    1 << (len | u64::from(aligned)).trailing_zeros()
 }
 
 impl Config {

@@ -10,8 +10,8 @@ use super::{SHARED_RATE, SOLE_RATE, grouping::Costs, is_k_major, is_true_f32, la
 /// The most words of a step's record: one for each loading thread.
 const RECORD_WORDS: u32 = 128;
 const MAX_STAGES: u32 = 12;
-/// Shared memory for alignment, barriers and masks.
-const BOOKKEEPING_BYTES: u32 = 1024 + 72 * MAX_STAGES;
+/// Shared memory for alignment, barriers, masks and the queue of items.
+const BOOKKEEPING_BYTES: u32 = 1024 + 72 * MAX_STAGES + 24 * 16;
 /// One of the buffers through which a warpgroup stores.
 const STAGING_BYTES: u32 = 8 << 10;
 
@@ -22,6 +22,7 @@ pub(super) struct Shape {
     pub strips: u32,
     pub columns: u32,
     pub depth: u32,
+    pub line: u32,
     pub tiles: u32,
     pub cluster: u32,
     pub warpgroups: u32,
@@ -31,10 +32,10 @@ pub(super) struct Shape {
 
 impl fmt::Display for Shape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { strip, strips, columns, depth, tiles, cluster, warpgroups, held, .. } = self;
+        let Self { strip, strips, columns, depth, line, tiles, cluster, warpgroups, held, .. } = self;
         write!(
             f,
-            "strip={strip},strips={strips},columns={columns},depth={depth},tiles={tiles},cluster={cluster},warpgroups={warpgroups},held={held}"
+            "strip={strip},strips={strips},columns={columns},depth={depth},line={line},tiles={tiles},cluster={cluster},warpgroups={warpgroups},held={held}"
         )
     }
 }
@@ -69,23 +70,17 @@ impl Shape {
             if index > 0 && strip < 64 {
                 break;
             }
-            let held = [(2, 128, 128), (2, 256, 128), (2, 256, 64)].map(|(w, c, s)| (true, w, c, s));
-            let own = [(3, 128, 256), (2, 128, 256), (3, 256, 128), (3, 64, 512), (2, 64, 256)]
+            let held = [(2, 128, 128), (2, 256, 128), (2, 256, 64), (3, 192, 128), (3, 384, 64)]
+                .map(|(w, c, s)| (true, w, c, s));
+            let own = [(3, 128, 256), (2, 128, 256), (3, 256, 128), (3, 64, 512), (2, 64, 256), (2, 192, 128)]
                 .map(|(w, c, s)| (false, w, c, s));
             for (held, warpgroups, columns, step) in held.into_iter().chain(own) {
                 let depth = deepest.min(step);
-                for (strips, cluster) in (1..=32).flat_map(|strips| [(strips, 1), (strips, 2)]) {
-                    shapes.push(Self {
-                        strip,
-                        strips,
-                        columns,
-                        depth,
-                        tiles: step / depth,
-                        cluster,
-                        warpgroups,
-                        held,
-                        three_terms,
-                    });
+                let (line, tiles, strips, cluster) = (depth, step / depth, 1, 1);
+                let kind = Self { strip, strips, columns, depth, line, tiles, cluster, warpgroups, held, three_terms };
+                let joined = Some(Self { line: step.min(128), ..kind }).filter(|it| is_k_major(problem) && *it != kind);
+                for kind in joined.into_iter().chain([kind]) {
+                    shapes.extend((1..=32).flat_map(|strips| [1, 2].map(|cluster| Self { strips, cluster, ..kind })));
                 }
             }
         }
@@ -96,7 +91,11 @@ impl Shape {
             } else {
                 shape.held || readable && shape.strips % shape.warpgroups == 0 && shape.own_strips() * shape.tiles <= 96
             };
-            fits && shape.held_registers() + 32 <= shape.registers()[0]
+            // A tile that is held is read span by span, each from the start of a line.
+            let stretch = if shape.held { shape.columns / shape.spans() } else { shape.columns };
+            let whole_lines = is_k_major(problem) || (stretch as usize * problem.dtype.size()).is_multiple_of(128);
+            fits && whole_lines
+                && shape.held_registers() + 32 <= shape.registers()[0]
                 && u64::from(shape.strips) <= shape.all_strips(problem)
         });
         shapes
@@ -104,6 +103,17 @@ impl Shape {
 
     pub fn spans(self) -> u32 {
         self.columns / 64 / if self.held { self.warpgroups } else { 1 }
+    }
+
+    /// The tiles of B that load together.
+    pub fn joined(self) -> u32 {
+        self.line / self.depth
+    }
+
+    /// Whether two rows of a unit load as one line.
+    pub fn has_paired_rows(self, problem: &BsrProblem) -> bool {
+        let is_whole = self.units_across(problem) == 1 && problem.a.row == problem.block_k.into();
+        self.depth < 128 && is_whole && !self.three_terms
     }
 
     /// The strips of one warpgroup.
@@ -114,7 +124,8 @@ impl Shape {
     /// The registers of a thread that multiplies, and of one that loads.
     pub fn registers(self) -> [u32; 2] {
         match self.warpgroups {
-            _ if self.three_terms => [216, 24],
+            2 if self.three_terms => [216, 24],
+            _ if self.three_terms => [136, 24],
             2 if self.held_registers() <= 200 => [232, 40],
             2 => [240, 24],
             _ => [160, 32],
@@ -173,7 +184,10 @@ impl Shape {
         let absent =
             (1.0 - density.min(1.0)).powf((whole / twins).max(1.0)) * (1.0 - density.min(1.0) * (strips - whole));
         // Grouping makes them share a little more than chance would.
-        Load { tiles: places * (1.0 - absent.powf(0.88)).max(density), units: places * density * strips }
+        Load {
+            tiles: places * (1.0 - absent.powf(0.88 * f64::from(self.joined()))).max(density),
+            units: places * density * strips,
+        }
     }
 
     /// As many stages as can be had of a size that most steps fit into. A fuller step is split.
@@ -207,21 +221,27 @@ impl Shape {
 
     /// The cycles that TMA needs. It takes a box line by line, and is slow to make zeros past the last column.
     fn copy_cycles(self, problem: &BsrProblem, tiles: f64, units: f64) -> f64 {
-        let lines = if is_k_major(problem) { self.columns } else { self.tile_bytes() / 128 };
-        let missing = 1.0 - (problem.n as f64 / f64::from(self.columns)).min(1.0);
-        1.2 * (tiles * f64::from(lines) * (1.0 + 6.0 * missing) + units * f64::from(self.strip))
+        let lines = if is_k_major(problem) {
+            problem.n.min(self.columns.into()) as f64 / f64::from(self.joined())
+        } else {
+            let missing = 1.0 - (problem.n as f64 / f64::from(self.columns)).min(1.0);
+            f64::from(self.tile_bytes() / 128) * (1.0 + 6.0 * missing)
+        };
+        1.2 * (tiles * lines + units * f64::from(self.strip >> u32::from(self.has_paired_rows(problem))))
     }
 
     /// The cycles that a thread block takes for a group over one panel, while L2 gives it `rate` bytes a cycle.
     pub fn item_cycles(self, problem: &BsrProblem, [strips, tiles, units]: [f64; 3], rate: f64) -> f64 {
         let out_bytes = strips * f64::from(self.strip * self.columns) * problem.out.dtype.size() as f64;
-        let (tile_bytes, unit_bytes) = (tiles * f64::from(self.tile_bytes()), units * f64::from(self.unit_bytes()));
+        let filled = (problem.n as f64 / f64::from(self.columns)).min(1.0);
+        let (tile_bytes, unit_bytes) =
+            (tiles * filled * f64::from(self.tile_bytes()), units * f64::from(self.unit_bytes()));
         let traffic = ((tile_bytes + unit_bytes / f64::from(self.cluster) + out_bytes) / rate)
             .max((tile_bytes + unit_bytes) / SOLE_RATE);
         let steps = tiles / f64::from(self.tiles) + 0.5;
         let tensor = units * f64::from(self.columns / 64 * self.depth / 32) * f64::from(self.strip / 2).max(13.0);
         let work = if self.three_terms {
-            let serial = 1.5 * tensor
+            let serial = 3.0 * tensor / f64::from(self.warpgroups)
                 + units * f64::from(130 + self.strip)
                 + tiles * f64::from(self.strips) * 19.0
                 + steps * 750.0;

@@ -99,6 +99,7 @@ impl Config {
         let mut defines = self.tile().defines(caps, problem);
         defines.extend([
             ("DEPTH", self.depth.into()),
+            ("DENSE_LINE", self.depth.into()),
             ("STAGES", self.stages().into()),
             ("DENSE_PIECE", piece.into()),
             ("SHIFTED", is_shifted(problem).into()),

@@ -1,6 +1,6 @@
-//! The schedule of the wgmma kernel: the steps of each group, and the items of each cluster.
+//! The schedule of the wgmma kernel: the steps of each group, and the order of the items.
 
-use std::{cmp::Reverse, collections::BinaryHeap};
+use std::cmp::Reverse;
 
 use bytemuck::{Pod, Zeroable};
 use polygemm_core::ops::BsrProblem;
@@ -16,9 +16,8 @@ const NONE: u32 = u32::MAX;
 pub(super) struct Item {
     first: u32,
     steps: u32,
-    /// The cluster's next item, or zero.
-    next: u32,
     panel: u32,
+    padding: u32,
 }
 
 /// One unit of a step.
@@ -33,7 +32,7 @@ struct Unit {
 /// What one stage holds.
 #[derive(Default)]
 struct Step {
-    /// The first term of each tile.
+    /// The first term of each tile. Of those that load together, only the first is named.
     tiles: Vec<u32>,
     units: Vec<Unit>,
 }
@@ -108,17 +107,22 @@ fn steps_of(
         let bytes = tiles * shape.tile_bytes() + units * shape.unit_bytes();
         tiles <= shape.tiles && units <= shape.max_units() && bytes <= stage_bytes
     };
-    let mut steps: Vec<Step> = Vec::new();
+    // The kernel needs a step even where there is nothing to add.
+    let (mut steps, joined) = (vec![Step::default()], shape.joined() as usize);
+    let line_start = |term: u32| term - term % (terms * shape.joined());
     // A repeated column needs its tile again, and so does one that has more units than a stage holds.
-    let most = (1..).take_while(|&units| fits(1, units)).count();
-    for sharing in units.chunk_by(|a, b| a.0 == b.0 && a.1 != b.1).flat_map(|sharing| sharing.chunks(most)) {
-        if !steps.last().is_some_and(|step| fits(step.tiles.len() + 1, step.units.len() + sharing.len())) {
+    let most = (1..).take_while(|&units| fits(joined, units)).count();
+    let sharers = units.chunk_by(|a, b| line_start(a.0) == line_start(b.0) && (a.0, a.1) != (b.0, b.1));
+    for sharing in sharers.flat_map(|sharing| sharing.chunks(most)) {
+        if !steps.last().is_some_and(|step| fits(step.tiles.len() + joined, step.units.len() + sharing.len())) {
             steps.push(Step::default());
         }
         let step = steps.last_mut().expect("there is a step with room");
-        let tile = step.tiles.len() as u32;
-        step.tiles.push(sharing[0].0);
-        step.units.extend(sharing.iter().map(|&(_, slot, number)| Unit { number, slot, tile }));
+        let (first, start) = (step.tiles.len(), line_start(sharing[0].0));
+        step.tiles.push(start);
+        step.tiles.resize(first + joined, NONE);
+        let tile = |term| first as u32 + (term - start) / terms;
+        step.units.extend(sharing.iter().map(|&(term, slot, number)| Unit { number, slot, tile: tile(term) }));
     }
     steps
 }
@@ -166,23 +170,17 @@ impl Records {
         self.words.resize(end, NONE);
     }
 
-    /// The items of `panels` panels, of which the first `clusters` start the clusters' lists.
+    /// The items of `panels` panels in the order in which `clusters` clusters take them, and then one without steps.
     ///
-    /// Each goes to the cluster that will be free first. Going panel by panel keeps B in L2 while it is needed, but
-    /// the last two waves go slowest first, so that all clusters end together.
+    /// Going panel by panel keeps B in L2 while it is needed, but the last two waves go slowest first, so that all
+    /// clusters end together.
     pub fn items(&self, panels: u32, clusters: usize) -> Vec<Item> {
         let in_panel = |panel| self.groups.iter().map(move |&(item, cycles)| (Item { panel, ..item }, cycles));
         let mut items: Vec<_> = (0..panels).flat_map(in_panel).collect();
         let tail =
             panels.saturating_sub((2 * clusters).div_ceil(self.groups.len()) as u32) as usize * self.groups.len();
         items[tail..].sort_by_key(|&(_, cycles)| Reverse(cycles));
-        let mut free: BinaryHeap<_> = (0..clusters).map(|index| Reverse((items[index].1, index))).collect();
-        for index in clusters..items.len() {
-            let Reverse((time, previous)) = free.pop().expect("there is a cluster");
-            items[previous].0.next = index as u32;
-            free.push(Reverse((time + items[index].1, index)));
-        }
-        items.into_iter().map(|(item, _)| item).collect()
+        items.into_iter().map(|(item, _)| item).chain([Item::default()]).collect()
     }
 }
 
@@ -196,11 +194,14 @@ mod tests {
     fn products(records: &Records, item: Item, shape: Shape, stage_bytes: u32) -> Vec<[u32; 3]> {
         let mut all = records.words.chunks(records.record_words as usize).skip(item.first as usize);
         let (tops, mut found) = (all.next().unwrap(), Vec::new());
+        assert!(item.steps > 0);
         for record in all.take(item.steps as usize) {
             let (header, rest) = record.split_at((shape.leading_words() - shape.tiles) as usize);
             let (tiles, units) = rest.split_at(shape.tiles as usize);
             let count = |words: &[u32]| words.iter().filter(|&&word| word != NONE).count() as u32;
-            assert!(count(tiles) * shape.tile_bytes() + count(units) * shape.unit_bytes() <= stage_bytes);
+            assert!(
+                count(tiles) * shape.joined() * shape.tile_bytes() + count(units) * shape.unit_bytes() <= stage_bytes
+            );
             let (mut next, own) = (0, shape.own_strips());
             for turn in 0..shape.tiles * shape.strips {
                 let (tile, slot, bits) = if shape.held {
@@ -218,7 +219,8 @@ mod tests {
                     (tile, slot, words[bit as usize / 32] >> (bit % 32))
                 };
                 if bits & 1 == 1 {
-                    found.push([tops[slot as usize], tiles[tile as usize], units[next as usize]]);
+                    let term = tiles[(tile - tile % shape.joined()) as usize] + tile % shape.joined() * shape.depth / 2;
+                    found.push([tops[slot as usize], term, units[next as usize]]);
                     next += 1;
                 }
             }
@@ -232,7 +234,7 @@ mod tests {
         for (seed, (block, share)) in (0..).zip([(16, 0.1), (16, 0.9), (32, 0.5), (96, 0.3), (128, 0.05), (256, 1.0)]) {
             let (crow, mut col) = pattern(seed, [37, 21], share);
             col[1] = col[0];
-            let mut problem = BsrProblem { blocks: col.len() as u32, ..sample(DType::F16, block, 512, false) };
+            let mut problem = BsrProblem { blocks: col.len() as u32, ..sample(DType::F16, block, 512, true) };
             (problem.product.m, problem.product.k) = (37 * u64::from(block), 21 * u64::from(block));
             for shape in Shape::all(&problem).into_iter().step_by(7) {
                 let (strips, bytes) = (shape.all_strips(&problem) as u32, shape.stages(&hopper(), &problem).bytes);
@@ -256,17 +258,11 @@ mod tests {
     }
 
     #[test]
-    fn each_item_is_on_one_list_and_the_lists_end_together() {
-        let groups =
-            (0..7).map(|group| (Item { first: group, ..Item::default() }, 900 - 100 * u64::from(group))).collect();
-        let items = Records { words: Vec::new(), record_words: 0, groups }.items(40, 11);
-        let list = |start: usize| {
-            std::iter::successors(Some(items[start]), |item| (item.next > 0).then(|| items[item.next as usize]))
-        };
-        let mut seen: Vec<_> = (0..11).flat_map(list).map(|item| item.panel * 7 + item.first).collect();
-        seen.sort_unstable();
-        assert_eq!(seen, (0..280).collect::<Vec<_>>());
-        let ends: Vec<u32> = (0..11).map(|start| list(start).map(|item| 900 - 100 * item.first).sum()).collect();
-        assert!(ends.iter().max().unwrap() - ends.iter().min().unwrap() <= 300, "{ends:?}");
+    fn items_go_panel_by_panel_and_end_with_the_fastest() {
+        let group = |first| (Item { first, steps: 1, ..Item::default() }, 900 - u64::from(first));
+        let items = Records { words: Vec::new(), record_words: 0, groups: (0..2).map(group).collect() }.items(4, 2);
+        let order: Vec<_> =
+            items.iter().take_while(|item| item.steps > 0).map(|item| 10 * item.panel + item.first).collect();
+        assert_eq!((order, items.len()), (vec![0, 1, 10, 11, 20, 30, 21, 31], 9));
     }
 }

@@ -54,3 +54,10 @@ fn each_kind_of_problem_goes_to_the_family_that_is_made_for_it() {
         assert_eq!(default_family(&caps, &sample(dtype, block, n, true)), family, "{dtype} {block} {n}");
     }
 }
+
+#[test]
+fn every_span_of_a_row_major_tile_starts_a_line() {
+    let shapes = super::shape::Shape::all(&sample(DType::I8, 64, 2048, false));
+    assert!(shapes.iter().any(|shape| shape.spans() > 1));
+    assert!(shapes.iter().all(|shape| (shape.columns / shape.spans()).is_multiple_of(128)));
+}

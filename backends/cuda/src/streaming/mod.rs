@@ -1,17 +1,21 @@
-//! Dense products that are bound by memory, not arithmetic: batches of small matrices, and products of few rows.
+//! Dense products that are not bound by arithmetic: tiny ones, batches of small matrices, and products of few rows.
 
 mod skinny;
 mod small;
+mod tiny;
+
+use std::sync::Arc;
 
 use polygemm_core::{
-    DType, Registry,
-    ops::{Layout, Output, Product},
+    DType, Handle, Kernel, Registry, Result,
+    ops::{GemmProblem, Layout, Output, Product, ProductArgs},
 };
-use polygemm_gpu::{Caps, Program};
+use polygemm_gpu::{Caps, Grid, Program, params::ProductParams};
 
-use crate::{Backend, hopper::is_hopper};
+use crate::{Backend, Function, hopper::is_hopper};
 
 pub(crate) fn register(caps: &Caps, registry: &mut Registry<Backend>) {
+    registry.add(tiny::Tiny);
     registry.add(small::Small);
     if is_hopper(caps) {
         registry.add(skinny::Skinny);
@@ -19,7 +23,22 @@ pub(crate) fn register(caps: &Caps, registry: &mut Registry<Backend>) {
 }
 
 pub(crate) fn programs(caps: &Caps) -> Vec<Program> {
-    [small::programs(), if is_hopper(caps) { skinny::programs(caps) } else { Vec::new() }].concat()
+    [tiny::programs(), small::programs(), if is_hopper(caps) { skinny::programs(caps) } else { Vec::new() }].concat()
+}
+
+/// A kernel whose one parameter is the product.
+struct Prepared {
+    function: Arc<Function>,
+    product: Product,
+    grid: Grid,
+}
+
+impl Kernel<Backend, GemmProblem> for Prepared {
+    unsafe fn launch(&self, gpu: &Backend, stream: Handle, args: &ProductArgs) -> Result<()> {
+        let params = ProductParams::new(&self.product, args);
+        // SAFETY: the stream is live, and the kernel was compiled for this product's layouts.
+        unsafe { gpu.launch(&self.function, stream, self.grid, &params) }
+    }
 }
 
 /// A batch of packed products to compile a kernel for, with B stored transposed or not.

@@ -26,6 +26,8 @@ const MOST_ROWS: u64 = 32;
 const LINE: u64 = 128;
 /// Shared memory for the stages on one unit: under half of it, so that the next kernel's block can start beside them.
 const ROOM: u64 = 104 << 10;
+/// Or over half of it, so that that block starts, and asks for its first stage, only when the memory falls idle.
+const SOLE_ROOM: u64 = 140 << 10;
 
 pub(super) struct Skinny;
 
@@ -62,32 +64,60 @@ impl Shape {
         let shape = Self { product, transposed, b_k_major: product.b.row == 1 };
         let loadable = product.dtype.is_half() || (product.dtype == DType::I8 && shape.b_k_major);
         let worthwhile = product.m <= MOST_ROWS && product.n >= 16 && (64..1 << 28).contains(&product.k);
-        (loadable && worthwhile && product.count() * product.n < 1 << 31 && shape.b(8).is_some()).then_some(shape)
+        (loadable && worthwhile && product.count() * product.n < 1 << 31 && shape.b(16, LINE).is_some())
+            .then_some(shape)
     }
 
     fn bytes(&self) -> u64 {
         self.product.dtype.size() as u64
     }
 
+    fn b_bytes(&self) -> u64 {
+        (self.product.count() * self.product.n * self.product.k).saturating_mul(self.bytes())
+    }
+
     fn rows(&self) -> u64 {
         self.product.m.next_multiple_of(8)
     }
 
-    /// An operand with contiguous rows as TMA reads it, `lines` rows at a time; `None` if it cannot.
-    fn tensor(&self, layout: Layout, [rows, cols]: [u64; 2], lines: u64) -> Option<Tensor> {
+    /// Whether k is a whole number of lines, and the maps have an axis to spare for counting them.
+    fn is_joined(&self) -> bool {
+        self.product.batch[0] == 1 && (self.product.k * self.bytes()).is_multiple_of(LINE)
+    }
+
+    /// An operand with contiguous rows as TMA reads it, `lines` rows at a time; `None` if it cannot. With `panels`, a box
+    /// takes that many 128-byte parts of each row.
+    fn tensor(&self, layout: Layout, [rows, cols]: [u64; 2], lines: u64, panels: Option<u64>) -> Option<Tensor> {
         let [outer, inner] = [0, 1].map(|axis| Axis::batch(self.product.batch[axis], layout.batch[axis]));
-        let axes = [Axis { len: rows, stride: layout.row, boxed: lines as u32 }, inner, outer];
+        let (rows, line) = (Axis { len: rows, stride: layout.row, boxed: lines as u32 }, LINE / self.bytes());
+        let (len, axes) = match panels {
+            Some(panels) => (line, [rows, Axis { len: cols / line, stride: line as i64, boxed: panels as u32 }, inner]),
+            None => (cols, [rows, inner, outer]),
+        };
         let readable = layout.col == 1 && layout.align == 16 && layout.indirect == 0;
-        Tensor::new(self.bytes() as usize, cols, (LINE / self.bytes()) as u32, axes).filter(|_| readable)
+        Tensor::new(self.bytes() as usize, len, line as u32, axes).filter(|_| readable)
     }
 
-    fn a(&self) -> Option<Tensor> {
-        self.tensor(self.product.a, [self.product.m, self.product.k], self.rows())
+    fn panels(&self, terms: u64) -> Option<u64> {
+        self.is_joined().then_some(terms * self.bytes() / LINE)
     }
 
-    fn b(&self, lines: u64) -> Option<Tensor> {
+    fn a(&self, terms: u64) -> Option<Tensor> {
+        self.tensor(self.product.a, [self.product.m, self.product.k], self.rows(), self.panels(terms))
+    }
+
+    fn b(&self, cols: u64, terms: u64) -> Option<Tensor> {
         let Product { b, n, k, .. } = self.product;
-        if self.b_k_major { self.tensor(b.transposed(), [n, k], lines) } else { self.tensor(b, [k, n], lines) }
+        if self.b_k_major {
+            self.tensor(b.transposed(), [n, k], cols, self.panels(terms))
+        } else {
+            self.tensor(b, [k, n], terms, None)
+        }
+    }
+
+    /// Whether TMA cannot read A.
+    fn is_gathered(&self) -> bool {
+        self.a(LINE).is_none()
     }
 
     fn blocks(&self, cols: u64, split: u64) -> u64 {
@@ -117,7 +147,8 @@ impl Shape {
             ("TILE_K", config.terms),
             ("SPLIT", config.split),
             ("STAGES", config.stages),
-            ("A_GATHERED", self.a().is_none().into()),
+            ("A_GATHERED", self.is_gathered().into()),
+            ("JOINED", self.is_joined().into()),
             ("B_K_MAJOR", self.b_k_major.into()),
             ("SHARED_BYTES", self.shared_bytes(config)),
         ];
@@ -133,12 +164,13 @@ impl Shape {
         share.min(self.product.n).min(256).next_multiple_of(if self.b_k_major { 16 } else { 64 })
     }
 
-    /// The setting with stages of about `stage` bytes of B, unless it is too large or its clusters could not all run.
-    fn config(&self, caps: &Caps, (split, each): (u64, u64), stage: u64) -> Option<Config> {
+    /// The setting with stages of about `stage` bytes of B in `room`, unless it is too large or its clusters could
+    /// not all run.
+    fn config(&self, caps: &Caps, (split, each): (u64, u64), (stage, room): (u64, u64)) -> Option<Config> {
         let cols = self.cols(caps, split, each);
         let terms = (1 << (stage * 3 / 2 / cols).ilog2()).clamp(LINE, if self.b_k_major { 2048 } else { 512 });
         let terms = terms / self.bytes();
-        let stages = (ROOM / each / self.stage_bytes(cols, terms)).clamp(3, 12);
+        let stages = (room / each / self.stage_bytes(cols, terms)).clamp(3, 12);
         let config = Config { cols, split, terms, stages };
         let at_once = split == 1 || self.blocks(cols, split) <= u64::from(caps.units) * each;
         (at_once && self.shared_bytes(config) + 256 <= caps.shared_bytes.into()).then_some(config)
@@ -150,7 +182,7 @@ impl Shape {
         // Too few columns to fill the device: k is divided, while each part keeps a few stages' worth.
         let spare = (u64::from(caps.units) / self.blocks(cols, 1)).min(depth * cols / (32 << 10));
         // A block that spends about as long on A as on B needs a neighbour to keep the memory busy meanwhile.
-        let busy = (self.rows() >= 24 || self.a().is_none()) && cols == 32 && depth >= 8 << 10;
+        let busy = (self.rows() >= 24 || self.is_gathered()) && cols == 32 && depth >= 8 << 10;
         match spare {
             2.. => (1 << spare.min(8).ilog2(), 1),
             _ if busy => (2, 2),
@@ -160,29 +192,32 @@ impl Shape {
 
     /// The settings worth trying, best guess first.
     fn configs(&self, caps: &Caps) -> Vec<Config> {
-        let mut configs = Vec::new();
-        for division in [self.division(caps), (1, 1), (2, 1), (2, 2), (4, 1), (4, 2)] {
-            for config in [16 << 10, 32 << 10].into_iter().filter_map(|stage| self.config(caps, division, stage)) {
-                if !configs.contains(&config) {
-                    configs.push(config);
-                }
-            }
+        let (guess, mut configs) = (self.division(caps), Vec::new());
+        let [short, long] = [16 << 10, 32 << 10];
+        let first = match guess {
+            (1, 1) if self.b_bytes() >= 32 << 20 => (long, if self.b_k_major { SOLE_ROOM } else { ROOM }),
+            _ => (short, ROOM),
+        };
+        let divisions = [guess, (1, 1), (2, 1), (2, 2), (4, 1), (4, 2)];
+        let shared = divisions.into_iter().flat_map(|division| [short, long].map(|stage| (division, (stage, ROOM))));
+        let sole = [short, long].map(|stage| ((1, 1), (stage, SOLE_ROOM)));
+        for (division, stages) in [(guess, first)].into_iter().chain(shared).chain(sole) {
+            configs.extend(self.config(caps, division, stages).filter(|config| !configs.contains(config)));
         }
         configs
     }
 
     /// With more than 16 rows, tiled kernels catch up once B is large enough to hide their slower start.
     fn rank(&self, caps: &Caps, Config { cols, split, .. }: Config) -> i32 {
-        let Product { n, k, .. } = self.product;
-        let bytes = self.product.count() * n * k * self.bytes();
+        let (k, bytes) = (self.product.k, self.b_bytes());
         let short = self.b_k_major && bytes <= 40 << 20;
         // Once the start hardly counts, the library reads a batch, or a row-major B, a few percent faster.
-        let outrun = bytes > 64 << 20 && (self.product.count() > 1 || (!self.b_k_major && self.a().is_some()));
+        let outrun = bytes > 64 << 20 && (self.product.count() > 1 || (!self.b_k_major && !self.is_gathered()));
         // A batch of short sums would spend its time starting blocks.
         let streams = self.product.count() == 1 || k * self.bytes() >= 2048;
         // One unit reads only so fast, so long sums need most of them. The library is slower still if A is unaligned.
         let fills = 4 * self.blocks(cols, split) >= 3 * u64::from(caps.units) || k * self.bytes() <= 2048;
-        if streams && !outrun && (fills || self.a().is_none()) && (self.rows() <= 16 || short) {
+        if streams && !outrun && (fills || self.is_gathered()) && (self.rows() <= 16 || short) {
             rank::PREFERRED + 25
         } else {
             rank::ALTERNATIVE
@@ -221,11 +256,17 @@ impl Family<Backend, GemmProblem> for Skinny {
         config: Config,
     ) -> Result<Box<dyn Kernel<Backend, GemmProblem>>> {
         let shape = Shape::of(request.problem).expect("a configuration was offered for it");
-        let b = shape.b(if shape.b_k_major { config.cols } else { config.terms }).expect("a box has at most 256 lines");
+        let b = shape.b(config.cols, config.terms).expect("a box has at most 256 lines");
         let (blocks, shared_bytes) =
             (shape.blocks(config.cols, config.split) as u32, shape.shared_bytes(config) as u32);
         let grid = Grid { blocks, shared_bytes, cluster: config.split as u32, early_start: true };
-        Ok(Box::new(Prepared { function: gpu.function(&shape.program(config))?, shape, a: shape.a(), b, grid }))
+        Ok(Box::new(Prepared {
+            function: gpu.function(&shape.program(config))?,
+            shape,
+            a: shape.a(config.terms),
+            b,
+            grid,
+        }))
     }
 }
 

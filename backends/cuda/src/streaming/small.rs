@@ -1,20 +1,20 @@
 //! Batches of small products: the host side of `kernels/small.cuh`.
 
-use std::{fmt, sync::Arc};
+use std::fmt;
 
 use polygemm_core::{
-    DType, Family, Handle, Kernel, Offer, Request, Result,
-    ops::{GemmProblem, Layout, Product, ProductArgs},
+    DType, Family, Kernel, Offer, Request, Result,
+    ops::{GemmProblem, Layout, Product},
     rank,
 };
 use polygemm_gpu::{
     Grid, Program, Source,
-    params::{EPILOGUE, Epilogue, PRODUCT, ProductParams},
+    params::{EPILOGUE, Epilogue, PRODUCT},
     source,
 };
 
-use super::sample;
-use crate::{Backend, Function};
+use super::{Prepared, sample};
+use crate::Backend;
 
 const SOURCES: &[Source] = &[PRODUCT, EPILOGUE, source!("warp.cuh"), source!("small.cuh")];
 const WARPS: u64 = 4;
@@ -217,19 +217,5 @@ impl Family<Backend, GemmProblem> for Small {
         let shared_bytes = (WARPS * shape.warp_bytes(config)) as u32;
         let grid = Grid { blocks: shape.blocks(config) as u32, shared_bytes, cluster: 1, early_start: true };
         Ok(Box::new(Prepared { function: gpu.function(&shape.program(config))?, product, grid }))
-    }
-}
-
-struct Prepared {
-    function: Arc<Function>,
-    product: Product,
-    grid: Grid,
-}
-
-impl Kernel<Backend, GemmProblem> for Prepared {
-    unsafe fn launch(&self, gpu: &Backend, stream: Handle, args: &ProductArgs) -> Result<()> {
-        let params = ProductParams::new(&self.product, args);
-        // SAFETY: the stream is live, and the kernel was compiled for this product's layouts.
-        unsafe { gpu.launch(&self.function, stream, self.grid, &params) }
     }
 }
