@@ -101,6 +101,9 @@ class CuPy(Library):
         return self.module
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        # Entering a device takes as long as allocating.
+        if like.data.device_id == self.module.cuda.runtime.getDevice():
+            return self.module.empty(shape, TYPE_NAMES[dtype])
         with like.device:
             return self.module.empty(shape, TYPE_NAMES[dtype])
 

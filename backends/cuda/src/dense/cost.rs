@@ -163,8 +163,9 @@ pub(super) fn beats_vendor(product: &Product, plan: &Plan, time: f64) -> bool {
         (_, ..16) => (if dtype == DType::F32 { 130.0 } else { 280.0 }, 1.3 * READ),
         // Elsewhere it is as fast as we are at multiplying, but slower to start, and stops multiplying to store.
         _ => {
-            let is_easy =
-                [a, b].iter().all(|lines| lines.stride_align() >= 64) && !feeds.iter().any(|feed| feed.repacked);
+            // Pointer arrays are not easy, because TMA cannot walk them.
+            let is_easy = [a, b].iter().all(|lines| lines.stride_align() >= 64 && lines.layout.indirect == 0)
+                && !feeds.iter().any(|feed| feed.repacked);
             let depth = k * dtype.size() as u64;
             // Where storing wide results is nearly all there is to do, it stores a little faster.
             let only_stores = depth <= 256 && out.dtype.size() > 2 && time > 100.0;
