@@ -55,6 +55,11 @@ fn dense(suite: &mut Suite) {
     given("f32 is not TF32", "gemm m=256 n=256 k=256", [&fine, &identity, &[], &fine]);
 
     suite.describe("pitfall", "gemm m=33 n=17 k=5 data=ones input=out beta=0");
+    // Many of these sums are too long for bf16, so rounding one before it meets the output's old value shows.
+    for form in ["", "batch=3", "lists batch=3"] {
+        let layouts = "a=aligned b=t,aligned out=aligned";
+        suite.describe("pitfall", format!("gemm type=bf16 m=136 n=72 k=520 {form} {layouts} input=out data=counts"));
+    }
     suite.describe("pitfall", "gemm type=bf16 m=1057 n=1 k=129 data=ones a=off1");
     suite.describe("pitfall", "gemm type=f64 m=126 n=1 k=126 data=ones a=end b=end out=end");
     for offset in [1, 2, 4] {

@@ -72,6 +72,10 @@ fn operands(product: &Product) -> Option<[Stored; 4]> {
     if dtype == DType::I8 && a.line_align(dtype).min(b.line_align(dtype)) < 4 {
         return None;
     }
+    // Adding to a 16-bit output in place, with a beta of 1, it can round the sum first and the total again.
+    if out.input == Input::Out && out.dtype.is_half() {
+        return None;
+    }
     let result = Stored::of(out.dtype, out.layout, m, n).filter(|stored| !stored.transposed)?;
     let input = match (out.input, out.input_layout) {
         (Input::None | Input::Out, _) => result,
