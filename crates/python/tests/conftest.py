@@ -7,6 +7,8 @@ import pytest
 import torch
 
 os.environ.setdefault("POLYGEMM_CACHE_DIR", tempfile.mkdtemp())
+# Some tests look for the tuning file in a cache folder of their own.
+os.environ.pop("POLYGEMM_TUNE_FILE", None)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
