@@ -32,7 +32,8 @@ const LEADERS: usize = 3;
 const MARGIN: f64 = 0.98;
 /// and is faster in at least this share of the rounds. By chance, 12 of 15 happens once in 57 times.
 const AGREEMENT: f64 = 0.8;
-/// A search drives a card to its power limit, which reorders close kernels. It has recovered after this long.
+/// A search drives a card to its power limit, and a shared processor has spells of noise. Both reorder close kernels,
+/// and are mostly over after this long.
 const REST: Duration = Duration::from_millis(200);
 /// A lead of more than this factor is not lost by resting.
 const SAFE_LEAD: f64 = 1.2;
@@ -249,7 +250,7 @@ impl Search<'_> {
         self.trial.time(&contenders, &effort(rounds))
     }
 
-    /// Whether a winner is also ahead on a card that has rested, as one has between an application's bursts of work.
+    /// Whether a winner is also ahead on a device that has rested, as one has between an application's bursts of work.
     fn leads_after_rest(&mut self, winner: &Runner, default: &Runner) -> Result<bool> {
         thread::sleep(REST.min(self.budget / 3));
         let contenders = [winner, default].map(|runner| Contender::Plan(&runner.plan));
@@ -298,7 +299,7 @@ pub(super) fn search(case: &Case, trial: Trial, budget: Duration) -> Result<Outc
         }
     }
     let is_close = !is_default(winner) && times[1] < SAFE_LEAD * times[0];
-    if is_close && !case.device().has_host_memory() && !search.leads_after_rest(winner, &default)? {
+    if is_close && !search.leads_after_rest(winner, &default)? {
         (winner, times[0]) = (&default, times[1]);
     }
     Ok(Outcome {
