@@ -210,3 +210,24 @@ fn preference(library: &Library, product: &Product, operands: &[Stored; 4], sum:
         Ok(object)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use polygemm_core::ops::Output;
+
+    use super::*;
+    use crate::streaming::sample;
+
+    #[test]
+    fn only_a_wide_output_may_be_its_own_input() {
+        for (dtype, in_place) in [(DType::Bf16, false), (DType::F32, true)] {
+            let product = sample(DType::Bf16, [136, 72, 88], true);
+            let with = |input| {
+                let out = Output { dtype, input, input_layout: product.out.layout, ..product.out };
+                is_expressible(&Product { out, ..product })
+            };
+            assert!(with(Input::None) && with(Input::Separate));
+            assert_eq!(with(Input::Out), in_place);
+        }
+    }
+}
