@@ -48,11 +48,11 @@ fn reach(suite: &mut Suite) {
         let short = matrix([16; 2], [3, 2]);
         suite.describe("tiles", format!("bsr type=bf16 {short} n=24 batch=3000 keep=30 {layout} input=out beta=2"));
     }
-    for (types, layout) in
-        ["i8:i32", "f32", "f16"].into_iter().flat_map(|types| [(types, LAYOUTS[0]), (types, LAYOUTS[1])])
-    {
-        // Enough columns for the widest tiles.
-        suite.describe("tiles", format!("bsr type={types} {} n=2048 {layout}", matrix([64; 2], [48, 3])));
+    for types in ["i8:i32", "f32", "f16"] {
+        for layout in &LAYOUTS[..2] {
+            // Enough columns for the widest tiles.
+            suite.describe("tiles", format!("bsr type={types} {} n=2048 {layout}", matrix([64; 2], [48, 3])));
+        }
     }
     // A B that has to be copied before a copy engine can read it, whole and in panels.
     suite.describe("reach", format!("bsr type=f16 {} n=69", about(32, 48, 80)));

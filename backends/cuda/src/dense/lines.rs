@@ -70,8 +70,8 @@ impl Lines {
         Self { count, len, batch: self.batch.map(|len| len.min(2)), ..*self }.tensor(128, 1).is_some()
     }
 
-    /// The tensor whose box is `bytes` of each of `lines` lines. A pointer array has none: one that spanned the address
-    /// space would take in unmapped memory, on which TMA can fault although no box holds it.
+    /// The tensor whose box is `bytes` of each of `lines` lines. A pointer array has none: it would have to span the
+    /// address space, unmapped memory included, and a kernel with such a tensor faults on an H200.
     pub(super) fn tensor(&self, bytes: u64, lines: u64) -> Option<Tensor> {
         let [outer, inner] = [0, 1].map(|axis| Axis::batch(self.batch[axis], self.layout.batch[axis]));
         let (rows, size) = (Axis { len: self.count, stride: self.layout.row, boxed: lines as u32 }, self.dtype.size());
