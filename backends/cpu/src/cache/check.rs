@@ -4,12 +4,12 @@
 use std::{
     mem::offset_of,
     ops::Range,
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
 };
 
 use polygemm_core::ops::cache::{Alarm, CacheStats, CacheStep, Fault};
 
-use super::{directory::Cache, for_ranges, integer};
+use super::{directory::Cache, for_blocks_of, for_ranges, integer};
 
 /// Elements that one task checks, which is some microseconds of work.
 const GRAIN: usize = 16 << 10;
@@ -41,6 +41,21 @@ impl Cache<'_> {
         first == count
     }
 
+    /// Whether every key is in the table or skipped. It tells no more, and so runs at the speed of memory.
+    fn has_only_good_keys(&self) -> bool {
+        let (last, is_good) = (self.args.table.len as i64 - 1, AtomicBool::new(true));
+        // SAFETY: the positions are below the number of keys.
+        for_ranges(self.args.keys.len as usize, GRAIN, |range| unsafe {
+            for_blocks_of(&self.args.keys, range, |_, keys| {
+                // Sign bits, because SSE2 cannot compare 64-bit numbers.
+                if keys.iter().fold(0, |signs, key| signs | !key & last.wrapping_sub(*key)) < 0 {
+                    is_good.store(false, Relaxed);
+                }
+            });
+        });
+        is_good.into_inner()
+    }
+
     /// Whether the step's operands hold nothing out of range.
     pub(super) fn check(&self) -> bool {
         let (args, ways, table_rows) = (self.args, self.ways(), self.args.table.len as i64);
@@ -66,7 +81,9 @@ impl Cache<'_> {
                     let mut lower = (0..slot % ways).map(|way| tag(slot / ways * ways + way));
                     key != -1 && (!is_home || lower.any(|other| other == key))
                 }),
-                _ => self.none_bad(Fault::Key, count, key, move |_, key| key >= table_rows),
+                _ => {
+                    self.has_only_good_keys() || self.none_bad(Fault::Key, count, key, move |_, key| key >= table_rows)
+                }
             }
     }
 

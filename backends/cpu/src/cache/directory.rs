@@ -1,9 +1,6 @@
-//! A cache's state, and finding keys in it.
+//! A cache's state, and the steps that move no rows.
 
-use std::{
-    ops::Range,
-    sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
-};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use polygemm_core::ops::{
     Sets,
@@ -11,7 +8,7 @@ use polygemm_core::ops::{
 };
 
 use super::{for_ranges, integer};
-use crate::lookup::{BLOCK, KEYS_A_TASK, fetch};
+use crate::lookup::KEYS_A_TASK;
 
 /// One step with its operands. Making one vouches for them, which is what makes its methods safe.
 ///
@@ -26,21 +23,6 @@ pub(super) struct Cache<'a> {
 #[inline]
 pub(super) fn at<T>(address: u64, index: usize) -> *mut T {
     (address as *mut T).wrapping_add(index)
-}
-
-/// A bit for each of 32 bytes that equals `print`.
-#[inline]
-fn equal_prints(prints: &[u8; 32], print: u8) -> u32 {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has SSE2.
-    unsafe {
-        use std::arch::x86_64::*;
-        let halves: [__m128i; 2] = bytemuck::cast(*prints);
-        let [low, high] = halves.map(|half| _mm_movemask_epi8(_mm_cmpeq_epi8(half, _mm_set1_epi8(print as i8))) as u32);
-        low | high << 16
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    prints.iter().enumerate().fold(0, |bits, (way, &held)| bits | u32::from(held == print) << way)
 }
 
 impl<'a> Cache<'a> {
@@ -113,65 +95,15 @@ impl<'a> Cache<'a> {
         }
     }
 
-    /// The first slot of `slots` that has a print, or -1. No thread may be changing tags.
-    #[inline]
-    fn next_match(&self, slots: Range<usize>, print: u8) -> i32 {
-        let mut first = slots.start;
-        loop {
-            // SAFETY: the lows follow the prints in one allocation, so 32 bytes can be read from any slot on.
-            let matches = equal_prints(unsafe { &*at::<u8>(self.args.state.prints, first).cast() }, print);
-            let slot = first + matches.trailing_zeros() as usize;
-            if first + 32 >= slots.end || matches != 0 {
-                return std::hint::select_unpredictable(slot < slots.end, slot as i32, -1);
-            }
-            first += 32;
-        }
-    }
-
-    /// The slots of up to [`BLOCK`] keys. No thread may be changing tags.
-    #[inline]
-    pub(super) fn find_block(&self, keys: &[i64]) -> [i32; BLOCK] {
-        let (state, ways) = (&self.args.state, self.ways());
-        let (mut firsts, mut slots) = ([0u32; BLOCK], [-1; BLOCK]);
-        for (first, &key) in firsts.iter_mut().zip(keys) {
-            *first = if key < 0 { 0 } else { (self.sets.of(key) * ways) as u32 };
-            fetch(at::<u8>(state.prints, *first as usize));
-        }
-        for ((slot, &first), &key) in slots.iter_mut().zip(&firsts).zip(keys) {
-            if key >= 0 {
-                *slot = self.next_match(first as usize..first as usize + ways, Tag::of(key).print);
-                fetch(at::<u32>(state.lows, (*slot).max(0) as usize));
-            }
-        }
-        for ((slot, &first), &key) in slots.iter_mut().zip(&firsts).zip(keys) {
-            // Hits and misses take the same path. Only another key's equal print, which is rare, enters the loop.
-            // SAFETY: the slot exists.
-            while (unsafe { *at::<u32>(state.lows, (*slot).max(0) as usize) } ^ key as u32) & !(*slot >> 31) as u32 != 0
-            {
-                *slot = self.next_match(*slot as usize + 1..first as usize + ways, Tag::of(key).print);
-            }
-        }
-        slots
-    }
-
-    /// Calls `visit` with the first position, the keys and the slots of each block of the step's keys, on any thread.
-    #[inline]
-    pub(super) fn for_blocks(&self, grain: usize, visit: impl Fn(usize, &[i64], &[i32]) + Sync) {
-        for_ranges(self.args.keys.len as usize, grain, |range| {
-            let mut keys = [0; BLOCK];
-            for first in range.clone().step_by(BLOCK) {
-                let keys = &mut keys[..BLOCK.min(range.end - first)];
-                // SAFETY: the positions are below the number of keys.
-                keys.iter_mut().zip(first..).for_each(|(key, index)| *key = unsafe { integer(&self.args.keys, index) });
-                visit(first, keys, &self.find_block(keys)[..keys.len()]);
-            }
-        });
-    }
-
     fn write_slots(&self, first: usize, slots: &[i32]) {
         let out = self.args.data;
         // SAFETY: there is an i32 for each key.
-        slots.iter().zip(first..).for_each(|(&slot, index)| unsafe { *out.at(index, 0).cast() = slot });
+        unsafe {
+            if out.row == 4 {
+                return out.at(first, 0).cast::<i32>().copy_from_nonoverlapping(slots.as_ptr(), slots.len());
+            }
+            slots.iter().zip(first..).for_each(|(&slot, index)| *out.at(index, 0).cast() = slot);
+        }
     }
 
     pub(super) fn find(&self) {

@@ -8,8 +8,9 @@ mod directory;
 mod pool;
 mod prefetch;
 mod rows;
+mod search;
 
-use std::{cell::RefCell, ops::Range};
+use std::{cell::RefCell, ops::Range, slice};
 
 use bytemuck::Pod;
 use directory::Cache;
@@ -18,6 +19,7 @@ use polygemm_core::{
     ops::cache::{CacheArgs, CacheOperand, CacheProblem, CacheStep},
     rank,
 };
+use search::BLOCK;
 
 use crate::{Cpu, threads};
 
@@ -84,6 +86,37 @@ unsafe fn integer(vector: &CacheOperand, index: usize) -> i64 {
     let address = vector.at(index, 0);
     // SAFETY: the caller vouches for the element, and the operand tells its size.
     unsafe { if vector.bytes == 8 { *address.cast() } else { (*address.cast::<i32>()).into() } }
+}
+
+/// Calls `visit` with the first position and the elements of each [`BLOCK`] of a range of such a vector.
+///
+/// # Safety
+///
+/// The elements exist.
+#[inline]
+unsafe fn for_blocks_of(vector: &CacheOperand, range: Range<usize>, mut visit: impl FnMut(usize, &[i64])) {
+    let mut copy = None;
+    for first in range.clone().step_by(BLOCK) {
+        let (start, len) = (vector.at(first, 0), BLOCK.min(range.end - first));
+        // SAFETY: the caller vouches for the elements.
+        let block = unsafe {
+            match (vector.bytes, vector.row) {
+                (8, 8) => slice::from_raw_parts(start.cast(), len),
+                layout => {
+                    let copy = &mut copy.get_or_insert_with(|| [0; BLOCK])[..len];
+                    for (index, to) in copy.iter_mut().enumerate() {
+                        *to = if layout == (4, 4) {
+                            (*start.cast::<i32>().add(index)).into()
+                        } else {
+                            integer(vector, first + index)
+                        };
+                    }
+                    copy
+                }
+            }
+        };
+        visit(first, block);
+    }
 }
 
 /// Divides `0..count` among the threads, in ranges of `grain`.

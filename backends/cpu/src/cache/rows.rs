@@ -10,9 +10,10 @@ use polygemm_core::ops::{
 use super::{
     directory::{Cache, at},
     for_ranges, integer,
+    search::BLOCK,
 };
 use crate::{
-    lookup::{BLOCK, KEYS_A_TASK, fetch},
+    lookup::{KEYS_A_TASK, fetch},
     threads,
 };
 
@@ -87,7 +88,8 @@ impl Cache<'_> {
     }
 
     fn update_block(&self, keys: &[i64], positions: &[usize]) {
-        let slots = self.find_block(keys);
+        let mut slots = [0; BLOCK];
+        self.find_block(keys, &mut slots);
         // SAFETY: the keys are this thread's alone, and so are their slots and rows.
         self.for_rows(keys, &slots, |index, row| unsafe {
             if let Ok(slot) = usize::try_from(slots[index]) {
