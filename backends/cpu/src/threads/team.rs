@@ -21,17 +21,15 @@ struct Apart<T>(T);
 
 /// What one member of the team shares with the others. Seat 0 is the caller's.
 pub(crate) struct Seat {
-    state: Apart<AtomicU32>,
-    /// The job, while the state is not idle.
-    job: AtomicPtr<()>,
-    /// The next task of this member's share.
-    next: Apart<AtomicUsize>,
+    /// The state, and the job while that is not idle.
+    offer: Apart<(AtomicU32, AtomicPtr<()>)>,
+    /// The next task of this member's share, and the end of the share.
+    share: Apart<[AtomicUsize; 2]>,
 }
 
 struct Job<'a> {
     team: &'a Team,
     members: usize,
-    tasks: usize,
     work: &'a (dyn Fn(Claims<'_>) + Sync),
     panicked: AtomicBool,
 }
@@ -56,7 +54,8 @@ impl Iterator for Claims<'_> {
 
     fn next(&mut self) -> Option<usize> {
         while self.shares_left > 0 {
-            let (next, end) = (&self.job.team.seats[self.share].next.0, self.job.share_start(self.share + 1));
+            let Apart([next, end]) = &self.job.team.seats[self.share].share;
+            let end = end.load(Relaxed);
             // Looking first keeps a finished share's line shared instead of passing it from core to core.
             if next.load(Relaxed) < end {
                 let task = next.fetch_add(1, Relaxed);
@@ -64,17 +63,14 @@ impl Iterator for Claims<'_> {
                     return Some(task);
                 }
             }
-            (self.share, self.shares_left) = ((self.share + 1) % self.job.members, self.shares_left - 1);
+            self.share = if self.share + 1 < self.job.members { self.share + 1 } else { 0 };
+            self.shares_left -= 1;
         }
         None
     }
 }
 
 impl Job<'_> {
-    fn share_start(&self, member: usize) -> usize {
-        self.tasks / self.members * member + (self.tasks % self.members).min(member)
-    }
-
     fn take_part(&self, member: usize) {
         // Waking is a system call, so the members wake each other in a tree.
         for child in (2 * member + 1..self.members).take(2) {
@@ -90,18 +86,18 @@ impl Job<'_> {
 impl Seat {
     /// A seat that lives as long as the process, as its thread does.
     pub(crate) fn leak() -> &'static Self {
-        let (state, next) = (Apart(AtomicU32::new(IDLE)), Apart(AtomicUsize::new(0)));
-        Box::leak(Box::new(Self { state, job: AtomicPtr::new(std::ptr::null_mut()), next }))
+        let offer = Apart((AtomicU32::new(IDLE), AtomicPtr::new(std::ptr::null_mut())));
+        Box::leak(Box::new(Self { offer, share: Apart([0, 0].map(AtomicUsize::new)) }))
     }
 
     /// Takes part in the next job if one comes soon, and otherwise sleeps until one may have come.
     pub(crate) fn serve(&self, member: usize) {
-        let state = &self.state.0;
+        let Apart((state, job)) = &self.offer;
         if !spin_until(|| state.load(Relaxed) == OFFERED) {
             park();
         } else if state.compare_exchange(OFFERED, WORKING, Acquire, Relaxed).is_ok() {
             // SAFETY: the job was stored before the offer, and its caller stays until this seat is idle again.
-            unsafe { &*self.job.load(Relaxed).cast::<Job<'_>>() }.take_part(member);
+            unsafe { &*job.load(Relaxed).cast::<Job<'_>>() }.take_part(member);
             state.store(IDLE, Release);
         }
     }
@@ -131,18 +127,21 @@ impl Team {
     /// No other `run` of this team is in progress.
     pub(crate) unsafe fn run(&self, members: usize, tasks: usize, work: &(dyn Fn(Claims<'_>) + Sync)) {
         let seats = &self.seats[..members.clamp(1, self.len())];
-        let job = Job { team: self, members: seats.len(), tasks, work, panicked: AtomicBool::new(false) };
-        for (member, seat) in seats.iter().enumerate() {
-            seat.next.0.store(job.share_start(member), Relaxed);
-            seat.job.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
+        let job = Job { team: self, members: seats.len(), work, panicked: AtomicBool::new(false) };
+        let start = |member: usize| tasks / seats.len() * member + (tasks % seats.len()).min(member);
+        for (member, Seat { share: Apart([next, end]), .. }) in seats.iter().enumerate() {
+            next.store(start(member), Relaxed);
+            end.store(start(member + 1), Relaxed);
         }
         // Last to first, so that whoever wakes a member has seen to it that its offer is there.
-        for seat in seats[1..].iter().rev() {
-            seat.state.0.store(OFFERED, Release);
+        for Seat { offer: Apart((state, offered)), .. } in seats[1..].iter().rev() {
+            offered.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
+            state.store(OFFERED, Release);
         }
         job.take_part(0);
-        for Seat { state: Apart(state), .. } in &seats[1..] {
-            if state.compare_exchange(OFFERED, IDLE, Relaxed, Relaxed).is_err() {
+        for Seat { offer: Apart((state, _)), .. } in &seats[1..] {
+            // Loads from several cores overlap, and exchanges do not.
+            if state.load(Relaxed) != OFFERED || state.compare_exchange(OFFERED, IDLE, Relaxed, Relaxed).is_err() {
                 while !spin_until(|| state.load(Acquire) == IDLE) {
                     yield_now();
                 }
