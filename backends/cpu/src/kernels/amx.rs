@@ -8,7 +8,8 @@ use polygemm_core::{DType, Element};
 
 use super::{
     mac::{Mac, Vector},
-    tile::{Run, Sweep, prefetch_sums, store},
+    sweep::{Run, Sweep},
+    tile::{prefetch_sums, store},
 };
 use crate::simd::{Avx512, Isa, LINE};
 

@@ -5,16 +5,17 @@ use polygemm_core::Element;
 use super::{
     mac::{BIAS, Mac, Vector},
     pack::load_terms,
-    tile::{Run, Sweep, clamped, store, unroll},
+    sweep::{Run, Sweep},
+    tile::{clamped, store, unroll},
 };
-use crate::simd::{Isa, prefetch};
+use crate::simd::{Isa, opaque, prefetch};
 
-/// A [`TileKernel`](super::TileKernel) for up to `ROWS` x `COLS` sums. `COLS` is at most 4, and fits in a vector.
+/// A [`TileKernel`](super::TileKernel) for up to `ROWS` rows of exactly `COLS` sums. `COLS` is at most 4, and fits in a vector.
 ///
 /// A's rows and B's columns are contiguous elements of `S`.
 #[inline(always)]
 pub(super) unsafe fn dot<M: Mac, S: Element, const ROWS: usize, const COLS: usize>(sweep: &Sweep<'_>, run: &Run<'_>) {
-    let lines = (clamped::<ROWS>(run.rows, sweep.down.a), clamped::<COLS>(run.cols, sweep.b_step));
+    let lines = (clamped::<ROWS>(run.rows, sweep.down.a), clamped::<COLS>(COLS, sweep.b_step));
     let terms = M::Isa::BYTES / size_of::<M::Sum>() * M::TERMS;
     let (whole, rest, bytes) = (sweep.depth / terms, sweep.depth % terms, terms * size_of::<S>());
     let mut at = run.first;
@@ -24,6 +25,8 @@ pub(super) unsafe fn dot<M: Mac, S: Element, const ROWS: usize, const COLS: usiz
             let mut sums = Sums::<M, ROWS, COLS>([[M::Isa::zero(); COLS]; ROWS], [M::Isa::zero(); ROWS]);
             for (mut a, mut b) in sweep.starts(at) {
                 for _ in 0..whole {
+                    // Setting up a running address for each row would take as long as a short sum does.
+                    (a, b) = (opaque(a), opaque(b));
                     sums.add::<S>(a, b, sweep.a_ahead, &lines, terms);
                     (a, b) = (a.add(bytes), b.add(bytes));
                 }
@@ -32,7 +35,7 @@ pub(super) unsafe fn dot<M: Mac, S: Element, const ROWS: usize, const COLS: usiz
                 }
             }
             let totals = sums.totals();
-            store::<M, ROWS, 1>(totals, sweep, at, run.rows, run.cols * size_of::<M::Sum>());
+            store::<M, ROWS, 1>(totals, sweep, at, run.rows, COLS * size_of::<M::Sum>());
         }
         at = at.advanced(run.step, 1);
     }
@@ -77,7 +80,7 @@ impl<M: Mac, const ROWS: usize, const COLS: usize> Sums<M, ROWS, COLS> {
         (rows, cols): &([isize; ROWS], [isize; COLS]),
         terms: usize,
     ) {
-        let Self(sums, excess) = self;
+        let (Self(sums, excess), next) = (self, opaque(a.wrapping_offset(ahead)));
         // SAFETY: the caller passes `terms` elements of each row and column.
         unsafe {
             let bias = M::Isa::splat(if M::BIASED { BIAS } else { 0 });
@@ -85,7 +88,7 @@ impl<M: Mac, const ROWS: usize, const COLS: usize> Sums<M, ROWS, COLS> {
             unroll!(j < COLS => columns[j] = M::Isa::xor(load_terms::<M, S>(b.offset(cols[j]), terms), bias));
             unroll!(i < ROWS => {
                 let row = load_terms::<M, S>(a.offset(rows[i]), terms);
-                prefetch::<false>(a.offset(rows[i]).wrapping_offset(ahead));
+                prefetch::<false>(next.wrapping_offset(rows[i]));
                 unroll!(j < COLS => sums[i][j] = M::mac(sums[i][j], row, columns[j]));
                 if M::BIASED {
                     excess[i] = M::mac(excess[i], row, bias);

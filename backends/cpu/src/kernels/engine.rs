@@ -13,7 +13,7 @@ use super::{
     matrix::Matrix,
     pack::{Pack, Packer},
     pool::{Bag, Pooler},
-    tile::{Run, Sweep, TileKernel},
+    sweep::{Run, Sweep, TileKernel},
 };
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{Avx2, Avx512};
@@ -135,9 +135,9 @@ unsafe fn amx_tile<M: Mac, const DOWN: usize, const ACROSS: usize>(sweep: &Sweep
 
 /// The tiles that fit in 16 or 32 vector registers.
 macro_rules! tiles {
-    (16, $($kernel:tt)*) => { tiles!([1: 4 8] [2: 1 2 4 6]; $($kernel)*) };
-    (32, $($kernel:tt)*) => { tiles!([1: 4 8] [2: 4 8] [3: 4 8] [4: 1 2 4 6]; $($kernel)*) };
-    (low, $($kernel:tt)*) => { tiles!([1: 4 8] [2: 1 2 4 6] [3: 2 4]; $($kernel)*) };
+    (16, $($kernel:tt)*) => { tiles!([1: 4 8] [2: 1 2 3 4 5 6]; $($kernel)*) };
+    (32, $($kernel:tt)*) => { tiles!([1: 4 8] [2: 4 8] [3: 4 8] [4: 1 2 3 4 5 6]; $($kernel)*) };
+    (low, $($kernel:tt)*) => { tiles!([1: 4 8] [2: 1 2 3 4 5 6] [3: 2 4]; $($kernel)*) };
     (few 16, $($kernel:tt)*) => { tiles!([1: 4] [2: 1 4 6] [3: 2] [4: 1 2]; $($kernel)*) };
     (few 32, $($kernel:tt)*) => { tiles!([1: 8] [2: 8] [3: 4] [4: 1 4]; $($kernel)*) };
     ($([$vectors:literal: $($rows:literal)*])*; $module:ident, $mac:ty) => {

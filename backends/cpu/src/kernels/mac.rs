@@ -53,7 +53,7 @@ impl<I: Isa, T: Element> Mac for Float<I, T> {
 
     operations! {
         fn mac(sum: I::V, a: I::V, b: I::V) -> I::V {
-            I::mul_add::<T>(sum, a, b)
+            I::mul_add_in_place::<T>(sum, a, b)
         }
     }
 }
@@ -70,7 +70,7 @@ impl<I: Isa, S: Element> Mac for Widening<I, S> {
 
     operations! {
         fn mac(sum: I::V, a: I::V, b: I::V) -> I::V {
-            I::mul_add::<f32>(sum, a, b)
+            I::mul_add_in_place::<f32>(sum, a, b)
         }
         fn widen(from: *const u8, count: usize) -> I::V {
             I::widen::<S>(from, count)

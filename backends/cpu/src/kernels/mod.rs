@@ -10,6 +10,8 @@ mod mac;
 mod matrix;
 mod pack;
 mod pool;
+mod sum;
+mod sweep;
 mod tile;
 
 pub(crate) use activation::activate;
@@ -18,4 +20,4 @@ pub(crate) use finish::Epilogue;
 pub(crate) use matrix::{Matrix, copy_strided};
 pub(crate) use pack::Pack;
 pub(crate) use pool::Bag;
-pub(crate) use tile::{Places, Run, Segment, Store, Sweep, TileKernel};
+pub(crate) use sweep::{Places, Run, Segment, Store, Sweep, TileKernel};

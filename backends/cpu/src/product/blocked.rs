@@ -11,7 +11,7 @@
 //!
 //! The order of every sum is fixed by the plan, so the bits do not depend on which thread takes which task.
 
-use std::{ops::Range, slice, sync::Arc};
+use std::{ops::Range, ptr, slice, sync::Arc};
 
 use polygemm_core::{DType, Result, ops::ProductArgs};
 
@@ -322,6 +322,7 @@ impl Task<'_> {
                 b_block: b.block,
                 a_ahead: self.plan.a_ahead,
                 b_ahead: b.ahead,
+                b_is_padded: blocking.pack_b || self.plan.weights.is_some(),
                 store: store.unwrap_or(Store::SUMS),
             };
             let mut at = Places { a: a.at, b: b.at, carry: carry.at, out: out.at };
@@ -332,7 +333,12 @@ impl Task<'_> {
                 if blocking.pack_a && !(blocking.aligns_a && self.operands.a.at.addr().is_multiple_of(LINE)) {
                     at.a = self.pack_a(&mut sweep, a, rows, pass.terms.len(), cols.start == self.cols.start);
                 }
-                tiling.cover(&sweep, at, &right, [rows.len(), cols.len()]);
+                if blocking.by_panel {
+                    let copy = if blocking.copies_b { self.scratch } else { ptr::null_mut() };
+                    tiling.cover_by_panel(&sweep, at, &right, [rows.len(), cols.len()], copy);
+                } else {
+                    tiling.cover(&sweep, at, &right, [rows.len(), cols.len()]);
+                }
                 if let Some((left_over, dots)) = &blocking.fringe {
                     let column = Places { b: blocking.a_pitch(shape) as isize, ..column };
                     let at =

@@ -3,6 +3,7 @@
 use polygemm_core::ops::Product;
 
 use super::{
+    estimate::task_cycles,
     operands::{Outlet, pitch},
     shape::Shape,
     tiling::{Kind, Tiling},
@@ -28,6 +29,8 @@ pub(super) enum Path {
     Prepacked,
     /// The same, but with B read where it is.
     Direct,
+    /// As `Direct`, but the first tile to read a panel of B packs it for the tiles below.
+    Panel,
     /// As `Packed`, but the few columns past B's last whole vector go to the dot kernels.
     Fringe,
     /// For few rows of A: B is read once, a few whole rows at a time, as the prefetchers like it.
@@ -47,6 +50,9 @@ pub(super) struct Blocking {
     /// Whether A is packed only to start its rows at cache lines, so that it need not be if the first row does.
     pub(super) aligns_a: bool,
     pub(super) pack_b: bool,
+    /// Whether the rows of A stay in the cache and pass one panel of B at a time, and whether that is copied.
+    pub(super) by_panel: bool,
+    pub(super) copies_b: bool,
     /// How many rows and columns ahead a B that is not packed is prefetched.
     pub(super) b_ahead: [usize; 2],
     /// A pass takes this many block columns, and this many terms of each.
@@ -99,6 +105,11 @@ pub(super) fn is_compact(stride: usize, lines: usize) -> bool {
     stride <= 8 * LINE || lines <= 64 || stride.saturating_mul(lines) <= cache_budget() / 2
 }
 
+/// Whether lines this many bytes apart all fall into the same sets of the first-level cache.
+pub(super) fn is_crowded(stride: usize) -> bool {
+    stride.is_multiple_of(4096)
+}
+
 /// The size of equal parts of `length` that are multiples of `unit`, and at most `most` if that is one too.
 fn even(length: usize, most: usize, unit: usize) -> usize {
     length.div_ceil(length.div_ceil(most).max(1)).next_multiple_of(unit).max(unit)
@@ -122,6 +133,7 @@ impl Blocking {
             // Widened weights would be more bytes to read at every call.
             Path::Prepacked => engine.is_verbatim(),
             Path::Direct => in_place.is_some(),
+            Path::Panel => !shape.sparse && in_place == Some(Kind::Tiles) && m > 6 && k >= 32,
             Path::Fringe => {
                 let has_dots = engine.is_verbatim() && !engine.dots.is_empty();
                 has_dots
@@ -149,17 +161,23 @@ impl Blocking {
         let budget = cache_budget();
         let pack_b = match path {
             Path::Packed | Path::Fringe => true,
-            Path::Prepacked | Path::Direct => false,
+            Path::Prepacked | Path::Direct | Path::Panel => false,
             Path::Stream => in_place.is_none(),
             Path::Dot => !shape.b_contiguous()[0],
         };
+        let is_far = !shape.sparse && k * n * word > budget;
+        let by_panel = path == Path::Panel || (path == Path::Direct && is_far);
         let longest = 2 * budget / (tiling.width * word);
         let most_words = match path {
             // Each pass adds to all the sums, and each row of B in it is one more stream from memory.
             Path::Stream if pack_b => 64,
-            Path::Stream if shape.product.count() as f64 * k as f64 * (n * word) as f64 <= CACHED_BYTES as f64 => 32,
-            Path::Stream => 16,
+            Path::Stream => {
+                let is_cached = shape.product.count() as f64 * k as f64 * (n * word) as f64 <= CACHED_BYTES as f64;
+                (if is_crowded(shape.b_stride()) && tiling.width * word <= LINE { 16 } else { 64 })
+                    << u32::from(is_cached)
+            }
             Path::Dot => k.max(1).next_multiple_of(64),
+            _ if by_panel => (budget / word / m).clamp(1024 / word, 2048 / word),
             // A large A is too slow to read again for each panel, so passes keep only some 128 terms of a row.
             _ if shape.has_large_blocks() => ((128.0 / shape.density()) as usize).clamp(256, 4096).min(longest),
             Path::Direct if shape.sparse && shape.a_is_words(engine) => k.next_multiple_of(64),
@@ -174,7 +192,7 @@ impl Blocking {
         let (columns, segment_words) = ((k / block_k.max(1)).max(1), tiling.packed_depth(pass_terms));
         let pass_columns = if pass_terms < block_k { 1 } else { even(columns, (most_words / segment_words).max(1), 1) };
         let panel_bytes = pass_columns * segment_words * tiling.width * word;
-        let mut panels = (budget / panel_bytes).max(1);
+        let mut panels = if by_panel { TASK_SIDE / tiling.width } else { (budget / panel_bytes).max(1) };
         // A block that ends in the middle of a cache line would read B's, and write the output's, twice.
         if tiling.kind == Kind::Low && panels % 2 == 1 && (panels + 1) * panel_bytes <= 3 * budget / 2 {
             panels += 1;
@@ -185,12 +203,18 @@ impl Blocking {
         let reloaded = engine.granule > 1 && n > 4 * tiling.width && !shape.sparse;
         // Rows that are whole pages apart share their cache sets, which a narrow tile has no time to hide.
         let row_bytes = (shape.product.a.row as usize).wrapping_mul(engine.input.size());
-        let crowded = row_bytes.is_multiple_of(4096) && tiling.width * word <= LINE && m.min(n) >= 512 && !shape.sparse;
+        let crowded = is_crowded(row_bytes) && tiling.width * word <= LINE && m.min(n) >= 512 && !shape.sparse;
         let readable = shape.a_is_words(engine) && compact && (fringe.is_none() || shape.a_contiguous()[0]);
         let outlet = Outlet::new(&tiling, &shape.product);
         // Threads that write parts of the same cache line take it from each other.
         let line_rows = if outlet.flipped && m >= 256 { (LINE / shape.product.out.dtype.size()).min(32) } else { 4 };
-        let group = if dot { 192 } else { 96 };
+        let group = if dot {
+            192
+        } else if by_panel {
+            (3 * budget / 2 / (segment_words * word)).min(TASK_SIDE)
+        } else {
+            96
+        };
         let whole_blocks = shape.sparse && block_m <= 96;
         let mut blocking = Self {
             tiling,
@@ -199,10 +223,12 @@ impl Blocking {
             pack_a: !dot && (!readable || reloaded || crowded),
             aligns_a: readable && reloaded && row_bytes.is_multiple_of(LINE),
             pack_b,
+            by_panel,
+            copies_b: path == Path::Panel,
             b_ahead: match path {
-                Path::Stream => [0, (4 * LINE / engine.input.size()).max(2 * tiling.width)],
-                _ if shape.sparse || k * n * word <= budget => [0, 0],
-                _ => [16, 0],
+                Path::Stream => [0, (2 * LINE / engine.input.size()).max(2 * tiling.width)],
+                _ if is_far || by_panel => [16, 0],
+                _ => [0, 0],
             },
             pass_columns,
             pass_terms,
@@ -221,10 +247,10 @@ impl Blocking {
     /// Tries ever finer cuts along each axis, and keeps the one that is over soonest.
     fn choose_grid(&mut self, shape: &Shape, path: Path) {
         let ([m, n, k], entries) = (shape.lengths(), shape.product.count() as f64);
-        let (threads, handover) = worth(entries * self.task_cycles(shape, path, [m, n, k]));
+        let (threads, handover) = worth(entries * task_cycles(self, shape, path, [m, n, k]));
         let widest = if shape.sparse {
             self.block_cols.min(TASK_SIDE)
-        } else if path == Path::Stream {
+        } else if path == Path::Stream || self.by_panel {
             4 * TASK_SIDE
         } else {
             TASK_SIDE
@@ -242,7 +268,13 @@ impl Blocking {
             sizes.truncate(if threads > 1 { 16 } else { 3 });
             sizes
         };
-        let tallest = if shape.sparse && !self.many_passes { m.next_multiple_of(self.row_unit) } else { TASK_SIDE };
+        let tallest = if shape.sparse && !self.many_passes {
+            m.next_multiple_of(self.row_unit)
+        } else if self.by_panel {
+            self.group_rows
+        } else {
+            TASK_SIDE
+        };
         let heights = sizes(m, self.row_unit, tallest);
         let widths = if self.fringe.is_some() { vec![self.block_cols] } else { sizes(n, self.tiling.width, widest) };
         let splittable = !shape.sparse && threads > 1 && entries * ((m * n) as f64) <= (1 << 17) as f64;
@@ -257,13 +289,14 @@ impl Blocking {
                 let splits = k.div_ceil(terms.max(1)).max(1);
                 let grid = Grid { rows, cols, terms, splits, threads };
                 let tasks = entries * (m.div_ceil(rows) * n.div_ceil(cols) * splits) as f64;
-                let task = self.task_cycles(shape, path, [rows.min(m), cols.min(n), terms.min(k)]);
+                let task = task_cycles(self, shape, path, [rows.min(m), cols.min(n), terms.min(k)]);
                 let rounds = (tasks / threads as f64).ceil() + waiting;
                 let reduction = if splits > 1 { 1000.0 + 0.5 * entries * (splits * m * n) as f64 } else { 0.0 };
                 let cycles = handover + rounds * task + reduction;
                 if cycles < best.cycles {
                     let block_cols = even(cols, self.block_cols, self.tiling.width);
                     let mut trial = Self { grid, cycles, block_cols, ..*self };
+                    trial.group_rows = if self.by_panel { rows } else { self.group_rows };
                     trial.scratch = trial.regions(shape);
                     if trial.scratch.end <= scratch::BYTES {
                         best = trial;
@@ -272,84 +305,6 @@ impl Blocking {
             }
         }
         *self = best;
-    }
-
-    fn task_cycles(&self, shape: &Shape, path: Path, [rows, cols, k]: [usize; 3]) -> f64 {
-        let (Self { tiling, outlet, .. }, [block_m, block_k]) = (self, shape.block);
-        let (engine, band) = (tiling.engine, block_m.min(rows));
-        let (segments, depth) = if shape.sparse { (shape.row_blocks, block_k) } else { (1.0, k) };
-        let step = tiling.step();
-        // Starting a segment costs about as much as a part of one more step.
-        let terms = segments * (depth.next_multiple_of(step) as f64 + 0.2 * step as f64);
-        let passes = k.div_ceil(self.pass_columns * self.pass_terms).max(1) as f64;
-        let (col_blocks, [rows, width, k]) =
-            (cols.div_ceil(self.block_cols) as f64, [rows, cols, k].map(|length| length as f64));
-        let (left_over, dots) = self.fringe.map_or((0, 0.0), |(cols, dots)| {
-            let terms = depth.next_multiple_of(dots.step()) as f64;
-            (cols, dots.cycles(band, cols, terms, passes) + 200.0 * passes)
-        });
-        let tiles = tiling.cycles(band, cols - left_over, terms, passes);
-        let mut sums = rows / band as f64 * (tiles + dots + 40.0 * passes * col_blocks);
-        // Dot kernels load much for what they multiply. Several panels of them are slowed by loads that straddle lines,
-        // and more so once what they read again leaves the first-level cache.
-        let (dot_cols, dots) = if tiling.is_dot() { (cols, sums) } else { (left_over, rows / band as f64 * dots) };
-        if dot_cols > 4 {
-            let is_near = (dot_cols + 4) * self.pass_terms * engine.input.size() <= 80 << 10;
-            sums += dots * if is_near { 0.25 } else { 0.9 };
-        }
-
-        let (bytes, [_, n, all_terms]) = (engine.input.size() as f64, shape.lengths());
-        // An operand that is larger than the cache has to be waited for.
-        let remoteness = |lines: usize| {
-            if lines.saturating_mul(all_terms) as f64 * bytes > cache_budget() as f64 { 2.0 } else { 1.0 }
-        };
-        // Memory delivers short pieces of long rows slowly.
-        let row_bytes = n.saturating_mul(engine.input.size());
-        let is_in_memory = row_bytes.saturating_mul(all_terms) > CACHED_BYTES && row_bytes > 8 * LINE;
-        let b = if self.pack_b && tiling.is_dot() {
-            1.5 * k * width
-        } else if self.pack_b {
-            let is_piecemeal = is_in_memory && shape.b_contiguous()[1] && path != Path::Stream;
-            let padded = k * depth.next_multiple_of(step) as f64 / depth.max(1) as f64;
-            remoteness(n) * tiling.packing_cycles(width, padded, shape.b_contiguous(), true)
-                + if is_piecemeal { 60.0 * k * col_blocks } else { 0.0 }
-        } else {
-            let stride = shape.product.b.row.unsigned_abs() as usize * engine.input.size();
-            if path == Path::Direct && !is_compact(stride, self.pass_columns * self.pass_terms) {
-                sums *= 1.3 - 0.3 * (tiling.height(tiling.width) as f64 / rows).min(1.0);
-            } else if path != Path::Prepacked {
-                // Its rows may straddle lines.
-                sums *= 1.01;
-            }
-            // The direct path takes a line of each row. From the last cache that is a little faster than streaming, and
-            // from memory three times slower, so it is only trusted with a B that is nearly sure to be cached.
-            let is_far =
-                row_bytes.saturating_mul(all_terms) > CACHED_BYTES / 4 && row_bytes > 4 * LINE && all_terms > 64;
-            let bytes_per_cycle = match path {
-                Path::Direct if is_far && !shape.sparse => 4.0,
-                Path::Stream if is_in_memory => 8.0,
-                Path::Stream if is_far => 16.0,
-                _ => 32.0,
-            };
-            k.min(rows * terms) * width * bytes / bytes_per_cycle
-        };
-        // The rows of a block are mostly packed as one line.
-        let lines = if shape.sparse && shape.a_contiguous()[0] { 1 } else { band };
-        let band_packing =
-            tiling.packing_cycles(lines as f64, (band / lines * depth) as f64, shape.a_contiguous(), false);
-        let a = if self.pack_a && !self.aligns_a {
-            segments * rows / band as f64 * band_packing * remoteness(shape.product.m as usize)
-        } else {
-            0.0
-        };
-        let a_read = col_blocks * rows * terms * bytes / 40.0;
-        // Where a task ends inside the output's contiguous lines, it may share a cache line with its neighbour.
-        let edges = match outlet.flipped {
-            true if rows < shape.product.m as f64 => width,
-            false if cols < n => rows,
-            _ => 0.0,
-        };
-        250.0 + 30.0 * edges + sums + a + a_read + b + outlet.cycles(tiling, rows, width)
     }
 
     /// Bytes from one row of a packed segment of A to the next.
@@ -390,7 +345,10 @@ impl Blocking {
         let b = if tiling.is_dot() {
             self.block_cols * self.column_pitch()
         } else {
-            self.pass_columns * tiling.packed_depth(self.pass_terms) * self.block_cols * word
+            self.pass_columns
+                * tiling.packed_depth(self.pass_terms)
+                * if self.copies_b { tiling.width } else { self.block_cols }
+                * word
         };
         let a = self.pass_columns * self.a_pitch(shape) * if self.keeps_a() { grid.rows } else { self.group_rows };
         let (rows, cols) = match grid.splits {
@@ -406,7 +364,7 @@ impl Blocking {
             end += if wanted { bytes.next_multiple_of(LINE) } else { 0 };
             start
         };
-        place(self.pack_b, b);
+        place(self.pack_b || self.copies_b, b);
         let (a, spare, sums) = (place(self.pack_a, a), place(true, spare), place(true, rows * sums_pitch));
         let fringe = place(true, self.fringe.map_or(0, |(cols, _)| cols * self.a_pitch(shape)));
         Regions { a, fringe, spare, sums, sums_pitch, end }

@@ -23,8 +23,9 @@ use crate::{
     processor::{Level, PROCESSOR},
 };
 
-const PATHS: [(Path, &str); 5] = [
+const PATHS: [(Path, &str); 6] = [
     (Path::Packed, "packed"),
+    (Path::Panel, "panel"),
     (Path::Fringe, "fringe"),
     (Path::Direct, "direct"),
     (Path::Stream, "stream"),
@@ -151,7 +152,10 @@ impl Family<Cpu, GemmProblem> for Dense {
             Way::Blocked(shape, blocking) => (shape, blocking),
         };
         let constant = if swapped { structure.a } else { structure.b };
-        let wanted = blocking.pack_b && blocking.fringe.is_none() && !blocking.tiling.is_dot() && !constant.is_null();
+        let wanted = (blocking.pack_b || blocking.copies_b)
+            && blocking.fringe.is_none()
+            && !blocking.tiling.is_dot()
+            && !constant.is_null();
         let plan = if wanted { self.prepacked(blocking.tiling.engine, shape, structure.id, constant)? } else { None };
         let plan = plan.unwrap_or_else(|| Blocked::new(shape, blocking, None));
         Ok(Box::new(Prepared { plan, swapped, run: Blocked::run }))

@@ -3,6 +3,7 @@
 
 mod blocked;
 mod blocking;
+mod estimate;
 mod families;
 mod library;
 mod operands;

@@ -46,6 +46,11 @@ impl Shape {
         contiguous(&self.product.b.transposed(), [self.product.n as usize, self.product.k as usize])
     }
 
+    /// Bytes from one row of B to the next.
+    pub(super) fn b_stride(&self) -> usize {
+        self.product.b.row.unsigned_abs() as usize * self.product.dtype.size()
+    }
+
     /// Whether a microkernel can read A where it is.
     pub(super) fn a_is_words(&self, engine: &Engine) -> bool {
         engine.is_verbatim() && (engine.terms == 1 || self.a_contiguous()[0])

@@ -10,7 +10,6 @@ use polygemm_core::{
 use super::{
     blocking::{CACHED_BYTES, is_compact, worth},
     operands::{Operands, Outlet, Shared, entry},
-    parts,
     pattern::DENSE,
     shape::Shape,
     tiling::{Kind, Tiling},
@@ -52,10 +51,13 @@ impl Tile {
         let (whole, rest) = (n / tiling.width, n % tiling.width);
         let blocks = [(0..whole, tiling.width), (whole..whole + 1, rest)].into_iter().filter(|(_, cols)| *cols > 0);
         let tiles = blocks.flat_map(|(panels, cols)| {
-            parts(0..m, tiling.height(cols)).flat_map(move |strip| {
-                let (row, rows, kernel) = (strip.start, strip.len(), tiling.kernel(strip.len(), cols).1);
-                panels.clone().map(move |panel| Self { kernel, row, panel, rows, cols, strips: 1, panels: 1 })
-            })
+            let heights = tiling.strips(m, cols).flat_map(|(rows, count)| std::iter::repeat_n(rows, count));
+            heights.scan(0, |end, rows| Some((std::mem::replace(end, *end + rows), rows))).flat_map(
+                move |(row, rows)| {
+                    let kernel = tiling.kernel(rows, cols).1;
+                    panels.clone().map(move |panel| Self { kernel, row, panel, rows, cols, strips: 1, panels: 1 })
+                },
+            )
         });
         tiles.collect()
     }
@@ -80,7 +82,7 @@ impl Tile {
             (strips, _) => (&sweep.down.times(self.rows), strips),
         };
         // SAFETY: the caller vouches for the products.
-        unsafe { (self.kernel)(sweep, &Run { first, step, count, rows: self.rows, cols: self.cols }) }
+        unsafe { (self.kernel)(sweep, &Run::new(first, step, count, [self.rows, self.cols])) }
     }
 }
 
@@ -143,6 +145,7 @@ impl Route {
                 b_block: 0,
                 a_ahead,
                 b_ahead: 0,
+                b_is_padded: b_bytes > 0,
                 store: Store { narrow, ..Store::SUMS },
             },
             next: Places { a: a[2], b: b[2], carry: carry[2], out: out[2] },
@@ -194,11 +197,11 @@ impl Small {
             + packing(a_bytes, m, shape.a_contiguous(), false)
             + packing(b_bytes, n, shape.b_contiguous(), true)
             + outlet.cycles(&tiling, m as f64, n as f64)
-            + ((m + n) * k * engine.input.size()) as f64 / 40.0;
+            + ((m + n) * k * engine.input.size()) as f64 / 96.0;
         // Nothing is blocked here, so operands that are far from compact are not to be read again and again.
         let in_place = [(a_bytes, product.a.col), (b_bytes, product.b.row)]
             .map(|(bytes, step)| if bytes == 0 { step.unsigned_abs() as usize * size } else { 0 });
-        let each = if in_place.iter().all(|&stride| is_compact(stride, k)) { each } else { 1.4 * each };
+        let each = if in_place.iter().all(|&stride| is_compact(stride, k)) { each } else { 1.7 * each };
         let (threads, handover) = worth(each * count as f64);
         let (threads, setup) = (threads.min(count), if engine.granule > 1 { 300.0 } else { 0.0 });
         let cycles = setup + each * count.div_ceil(threads) as f64 + if threads > 1 { handover } else { 0.0 };
@@ -245,15 +248,21 @@ impl Small {
     /// # Safety
     ///
     /// The arguments are valid for the plan's product.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn run(&self, args: &ProductArgs) -> Result<()> {
-        if self.is_bare && args.alpha == 1.0 {
-            let [a, b] = [args.a, args.b].map(|operand| operand.cast_mut().cast());
-            let (at, route) = (Places { a, b, carry: ptr::null_mut(), out: args.out.cast() }, &self.routes[1]);
-            // SAFETY: the caller vouches for the arguments.
-            self.tiles.iter().for_each(|tile| unsafe { tile.run(route, &route.sweep, at, 1) });
-            return Ok(());
+        if !self.is_bare || args.alpha != 1.0 {
+            // SAFETY: the contract is the caller's.
+            return unsafe { self.run_batch(args) };
         }
+        let [a, b] = [args.a, args.b].map(|operand| operand.cast_mut().cast());
+        let (at, route) = (Places { a, b, carry: ptr::null_mut(), out: args.out.cast() }, &self.routes[1]);
+        // SAFETY: the caller vouches for the arguments.
+        self.tiles.iter().for_each(|tile| unsafe { tile.run(route, &route.sweep, at, 1) });
+        Ok(())
+    }
+
+    #[inline(never)]
+    unsafe fn run_batch(&self, args: &ProductArgs) -> Result<()> {
         let count = self.product.count() as usize;
         let memory =
             || if self.a_bytes | self.b_bytes | self.sums_bytes == 0 { Ok(ptr::null_mut()) } else { scratch::get() };

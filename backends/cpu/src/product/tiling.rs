@@ -71,6 +71,19 @@ impl Tiling {
         *self.kernels(cols).iter().find(|&&(most, _)| most >= rows).expect("no tile is taller than `height`")
     }
 
+    /// The heights of the strips that cover `rows`, each with how many have it.
+    #[inline]
+    pub(super) fn strips(&self, rows: usize, cols: usize) -> impl Iterator<Item = (usize, usize)> + use<> {
+        let height = self.height(cols);
+        let (whole, rest) = if rows < height { (0, rows) } else { (rows / height, rows % height) };
+        // A low tile loads much for what it multiplies. Where every height has a kernel, the last two share their rows.
+        let shared =
+            usize::from(whole > 0 && (1..4).contains(&rest) && self.kernels(cols).len() == height && !self.is_dot());
+        let last = rest + shared * height;
+        let strips = [(height, whole - shared), (last.div_ceil(2), shared), (last >> shared, usize::from(last > 0))];
+        strips.into_iter().filter(|&(_, count)| count > 0)
+    }
+
     /// The terms that a kernel takes at a time.
     pub(super) fn step(&self) -> usize {
         self.engine.terms * if self.is_dot() { self.engine.lanes } else { self.engine.granule }
@@ -116,27 +129,67 @@ impl Tiling {
         unsafe {
             if panels > 0 {
                 // A strip of A stays in the first-level cache while all of B passes by.
-                for strip in super::parts(0..rows, self.height(self.width)) {
-                    let (first, rows, cols) = (at.advanced(&sweep.down, strip.start), strip.len(), self.width);
-                    self.kernel(rows, cols).1(sweep, &Run { first, step: right, count: panels, rows, cols });
-                    if self.is_dot() && rest > 0 {
-                        let (first, cols) = (first.advanced(right, panels), rest);
-                        self.kernel(rows, cols).1(sweep, &Run { first, step: right, count: 1, rows, cols });
+                let mut first = at;
+                for (rows, count) in self.strips(rows, self.width) {
+                    let kernel = self.kernel(rows, self.width).1;
+                    for _ in 0..count {
+                        kernel(sweep, &Run::new(first, right, panels, [rows, self.width]));
+                        if self.is_dot() && rest > 0 {
+                            self.kernel(rows, rest).1(
+                                sweep,
+                                &Run::new(first.advanced(right, panels), right, 1, [rows, rest]),
+                            );
+                        }
+                        first = first.advanced(&sweep.down, rows);
                     }
                 }
             }
             if rest > 0 && !(self.is_dot() && panels > 0) {
-                let (first, height, cols) = (at.advanced(right, panels), self.height(rest), rest);
-                let (count, rows) = if rows < height { (0, rows) } else { (rows / height, rows % height) };
-                let step = &sweep.down.times(height);
-                if count > 0 {
-                    self.kernel(height, cols).1(sweep, &Run { first, step, count, rows: height, cols });
-                }
-                if rows > 0 {
-                    let first = first.advanced(step, count);
-                    self.kernel(rows, cols).1(sweep, &Run { first, step, count: 1, rows, cols });
+                let mut first = at.advanced(right, panels);
+                for (rows, count) in self.strips(rows, rest) {
+                    let step = &sweep.down.times(rows);
+                    self.kernel(rows, rest).1(sweep, &Run::new(first, step, count, [rows, rest]));
+                    first = first.advanced(step, count);
                 }
             }
+        }
+    }
+
+    /// [`cover`](Self::cover) for a B that is read in place, a panel at a time. Only the first tile of each waits for it.
+    /// The others find it in the cache, or at `copy` if that is not null.
+    ///
+    /// # Safety
+    ///
+    /// As for `cover`, and any `copy` has room for a packed panel.
+    pub(super) unsafe fn cover_by_panel(
+        &self,
+        sweep: &Sweep<'_>,
+        mut at: Places<*mut u8>,
+        right: &Places<isize>,
+        [rows, cols]: [usize; 2],
+        copy: *mut u8,
+    ) {
+        let (width, (height, _)) = (self.width, self.strips(rows, self.width).next().expect("there are rows"));
+        let panels = if rows > height { cols / width } else { 0 };
+        let b_step = if copy.is_null() { sweep.b_step } else { (width * self.engine.word()) as isize };
+        let (others, lead) = (Sweep { b_ahead: 0, b_step, ..*sweep }, self.kernel(height, width).1);
+        let mut strips = self
+            .strips(rows - height, width)
+            .map(|(rows, count)| (self.kernel(rows, width).1, sweep.down.times(rows), count, rows));
+        let strips = [(); 3].map(|()| strips.next());
+        // SAFETY: every tile lies inside the caller's block. One that has others below it has eight sums or more.
+        unsafe {
+            for _ in 0..panels {
+                lead(sweep, &Run { copy, ..Run::new(at, right, 1, [height, width]) });
+                let mut first =
+                    Places { b: if copy.is_null() { at.b } else { copy }, ..at.advanced(&sweep.down, height) };
+                for &(kernel, ref step, count, rows) in strips.iter().flatten() {
+                    kernel(&others, &Run::new(first, step, count, [rows, width]));
+                    first = first.advanced(step, count);
+                }
+                at = at.advanced(right, 1);
+            }
+            self.cover(sweep, at, right, [rows, cols - panels * width]);
         }
     }
 
@@ -150,8 +203,8 @@ impl Tiling {
             let step = ((height + conversions) * vectors * issue).max(latency);
             if self.is_dot() {
                 let step = if self.engine.is_verbatim() { step } else { step + 0.75 * (height + vectors) };
-                words / lanes as f64 * 1.1 * step.max(height + vectors)
-                    + passes * (10.0 + if cols > 1 { 14.0 } else { 4.0 } * height)
+                words / lanes as f64 * 1.15 * step.max(height + vectors)
+                    + passes * (10.0 + if cols > 1 { 8.0 } else { 4.0 } * height)
             } else if granule > 1 {
                 words * step + passes * (150.0 + 2.0 * height * vectors)
             } else {
@@ -165,13 +218,13 @@ impl Tiling {
                     (Level::Avx2, false) if self.kind == Kind::Widening => 2.0,
                     _ => 1.0,
                 };
-                slowdown * (words * step.max(loads) + passes * (12.0 + 1.5 * height * vectors))
+                slowdown * (words * step.max(loads) + passes * (36.0 + 3.5 * height * vectors))
             }
         };
-        let over = |length: usize, size: usize, part: &dyn Fn(usize) -> f64| {
-            (length / size) as f64 * part(size) + if length.is_multiple_of(size) { 0.0 } else { part(length % size) }
-        };
-        over(cols, self.width, &|cols| over(rows, self.height(cols), &|rows| tile(rows, cols)))
+        let panel =
+            |cols: usize| self.strips(rows, cols).map(|(rows, count)| count as f64 * tile(rows, cols)).sum::<f64>();
+        let rest = cols % self.width;
+        (cols / self.width) as f64 * panel(self.width) + if rest > 0 { panel(rest) } else { 0.0 }
     }
 
     /// Roughly the cycles of packing `lines` x `terms` elements, which are contiguous `along` the lines, `across` them,

@@ -1,8 +1,14 @@
 //! 256-bit vectors with FMA and F16C.
 
-use std::{arch::x86_64::*, mem::transmute_copy};
+use std::{
+    arch::{asm, x86_64::*},
+    mem::transmute_copy,
+};
 
-use polygemm_core::DType::{Bf16, F16, F32, F64};
+use polygemm_core::{
+    DType::{Bf16, F16, F32, F64},
+    Element,
+};
 
 use super::Isa;
 
@@ -22,6 +28,22 @@ impl Avx2 {
             if bytes == 16 { _mm_loadu_si128(from.cast()) } else { _mm256_castsi256_si128(Self::load_bytes(from, bytes)) }
         }
     }
+}
+
+/// The compiler cannot reorder these, which it does to the intrinsic until a full tile's sums no longer fit in registers.
+#[target_feature(enable = "fma")]
+#[inline]
+fn fused<T: Element>(mut sum: V, a: V, b: V) -> V {
+    macro_rules! instruction {
+        ($text:literal) => {
+            asm!($text, inout(ymm_reg) sum, in(ymm_reg) a, in(ymm_reg) b, options(nomem, nostack, preserves_flags))
+        };
+    }
+    // SAFETY: the function has the feature, and the instruction touches only its operands.
+    unsafe {
+        if T::DTYPE == F64 { instruction!("vfmadd231pd {}, {}, {}") } else { instruction!("vfmadd231ps {}, {}, {}") }
+    }
+    sum
 }
 
 impl Isa for Avx2 {
@@ -101,6 +123,9 @@ impl Isa for Avx2 {
                     F64 => on!(_mm256_fmadd_pd(a, b, sum)),
                     _ => _mm256_add_epi32(sum, _mm256_mullo_epi32(a, b)),
                 }
+            }
+            fn mul_add_in_place<T>(sum: V, a: V, b: V) -> V {
+                fused::<T>(sum, a, b)
             }
             // The maximum is its second operand if that is NaN.
             fn relu<T>(v: V) -> V {

@@ -83,6 +83,13 @@ pub(crate) trait Isa: 'static {
     /// Transposes the square of `T` that the leading vectors make.
     unsafe fn transpose<T: Element>(square: &mut [Self::V; 16]);
 
+    /// [`mul_add`](Self::mul_add) of floats, for a loop that has no register to spare.
+    #[inline(always)]
+    unsafe fn mul_add_in_place<T: Element>(sum: Self::V, a: Self::V, b: Self::V) -> Self::V {
+        // SAFETY: the caller keeps the trait's contract.
+        unsafe { Self::mul_add::<T>(sum, a, b) }
+    }
+
     /// [`load_words`](Self::load_words), where the bytes are at most the constant `most`.
     #[inline(always)]
     unsafe fn load_short(from: *const u8, bytes: usize, _most: usize) -> Self::V {
@@ -115,4 +122,16 @@ pub(crate) fn prefetch<const FAR: bool>(address: *const u8) {
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
+}
+
+/// The same address, about which the optimiser knows nothing more. Unlike `black_box`, it stays in a register.
+#[inline(always)]
+pub(crate) fn opaque(#[allow(unused_mut, reason = "only x86 changes it")] mut address: *const u8) -> *const u8 {
+    #[cfg(target_arch = "x86_64")]
+    #[allow(clippy::pointers_in_nomem_asm_block, reason = "nothing is accessed through it")]
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(reg) address, options(nomem, nostack, preserves_flags));
+    }
+    address
 }
