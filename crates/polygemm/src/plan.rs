@@ -1,6 +1,6 @@
 //! Prepared kernels, and the plans that hand them to users.
 
-use std::{any::Any, ffi::CString, fmt, ptr, sync::Arc};
+use std::{any::TypeId, ffi::CString, fmt, ptr, sync::Arc};
 
 use polygemm_core::{
     Error, Handle, Result,
@@ -80,16 +80,13 @@ impl fmt::Debug for Plan {
     }
 }
 
-trait AnyProblem: Any + fmt::Display + Send + Sync {}
-
-impl<O: Op> AnyProblem for O {}
-
 /// A back end's prepared kernel.
 pub(crate) struct Prepared {
     link: Arc<Link>,
     handle: Handle,
     op: OpId,
-    problem: Box<dyn AnyProblem>,
+    problem: Box<dyn fmt::Display + Send + Sync>,
+    problem_type: TypeId,
     structure_id: u64,
     name: String,
     reason: String,
@@ -101,7 +98,8 @@ impl Prepared {
     /// Its problem, if that is of this op.
     #[inline]
     pub(crate) fn problem<O: Op>(&self) -> Option<&O> {
-        (&*self.problem as &dyn Any).downcast_ref()
+        // SAFETY: the problem has this type. `Any` would take a virtual call to tell.
+        (self.problem_type == TypeId::of::<O>()).then(|| unsafe { &*ptr::from_ref(&*self.problem).cast() })
     }
 
     /// Prepares the named kernel for a step. An `unchecked` one skips the back end's own checks.
@@ -118,6 +116,7 @@ impl Prepared {
             handle,
             op,
             problem,
+            problem_type: TypeId::of::<O>(),
             structure_id,
             name: name.to_owned(),
             reason: String::new(),
@@ -140,7 +139,7 @@ impl Prepared {
     /// # Safety
     ///
     /// The kernel was prepared on the stream's device, for the step's structure and a problem that covers the step's.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn launch<O: Op>(&self, stream: &Stream, step: &Step<'_, O>) -> Result<()> {
         let uses = step.uses.iter().chain(step.more_uses.iter().copied().flatten());
         let uses = uses.filter_map(|&(allocation, access)| Some((allocation?, access)));

@@ -2,7 +2,7 @@
 
 use std::{
     any::TypeId,
-    hash::BuildHasher,
+    hash::{BuildHasher, Hasher},
     mem, ptr,
     sync::{Arc, OnceLock},
 };
@@ -30,8 +30,8 @@ struct Generations {
 pub(crate) struct PlanCache {
     /// A kernel that goes unused for two generations is released.
     ops: RwLock<Vec<(TypeId, Generations)>>,
-    /// For each hash, the first kernel that was launched and its epoch. They stay for good, so a launch can borrow them
-    /// with no lock or count, which would be a third of a tiny product's time.
+    /// A hash table of the first kernels that were launched, with their epochs. They stay for good, so a launch can
+    /// borrow them with no lock or count, which would be a third of a tiny product's time.
     firsts: [OnceLock<(u64, Arc<Prepared>)>; 32],
 }
 
@@ -85,16 +85,23 @@ pub(crate) fn with_kernel<O: Op>(
     launch: impl FnOnce(&Prepared) -> Result<()>,
 ) -> Result<()> {
     let (epoch, firsts, bytes) = (stream.device.0.tuner.epoch(), &step.plans.firsts, bytemuck::bytes_of(step.problem));
-    let first = &firsts[FixedState::default().hash_one(bytes) as usize % firsts.len()];
-    if let Some((_, prepared)) = first.get().filter(|(chosen_in, _)| *chosen_in == epoch)
-        && prepared.problem::<O>().is_some_and(|it| bytemuck::bytes_of(it) == bytes)
-    {
-        return launch(prepared);
+    // A problem starts with its types and sizes, which seldom leave more than two to tell apart.
+    let mut hasher = FixedState::default().build_hasher();
+    bytes.as_chunks().0.iter().take(6).for_each(|&word| hasher.write_u64(u64::from_ne_bytes(word)));
+    let home = hasher.finish() as usize;
+    let places = [home, home ^ 1].map(|place| &firsts[place % firsts.len()]);
+    for (chosen_in, prepared) in places.into_iter().map_while(OnceLock::get) {
+        if *chosen_in == epoch && prepared.problem::<O>().is_some_and(|it| bytemuck::bytes_of(it) == bytes) {
+            return launch(prepared);
+        }
     }
     let prepared = kernel(stream, step)?;
     // A kernel for a pattern or for weights may hold much memory, which has to go when tuning replaces it.
-    if step.structure_id == 0 && !prepared.is_provisional && first.get().is_none() {
-        _ = first.set((epoch, prepared.clone()));
+    if step.structure_id == 0
+        && !prepared.is_provisional
+        && let Some(free) = places.iter().find(|it| it.get().is_none())
+    {
+        _ = free.set((epoch, prepared.clone()));
     }
     launch(&prepared)
 }

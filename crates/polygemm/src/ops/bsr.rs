@@ -184,7 +184,7 @@ impl Lower for BsrAddmm<'_> {
             return Err(values.wrong_shape("values", expected));
         }
         let sources = [("values", Operand::direct(values)), ("dense", Operand::direct(dense))];
-        let valid = &mut Validated::blank();
+        let valid = &mut { Validated::BLANK };
         if !self.epilogue.validate(stream.device(), sources, Operand::direct(out), pattern.shape(), valid)? {
             return visitor.nothing();
         }

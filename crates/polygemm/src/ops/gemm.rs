@@ -118,7 +118,7 @@ fn lower_strided<V: Visitor>(
     stream: &Stream,
     visitor: V,
 ) -> Result<V::Output> {
-    let valid = &mut Validated::blank();
+    let valid = &mut { Validated::BLANK };
     if !validate(epilogue, stream.device(), views.each_ref().map(Operand::direct), valid)? {
         return visitor.nothing();
     }
@@ -159,7 +159,7 @@ impl Lower for BatchedGemm<'_> {
         }
         let views = lists.map(Entries::view);
         let operands = std::array::from_fn(|index| Operand { view: &views[index], indirect: Some(lists[index].align) });
-        let valid = &mut Validated::blank();
+        let valid = &mut { Validated::BLANK };
         if !validate(&self.epilogue, stream.device(), operands, valid)? {
             return visitor.nothing();
         }

@@ -72,27 +72,33 @@ fn complete_all_but_a(product: &mut Product) {
     }
 }
 
+#[inline]
+fn is_column_major(Product { m, n, out, .. }: &Product) -> bool {
+    *m > 1 && (*n == 1 || out.layout.row.unsigned_abs() < out.layout.col.unsigned_abs())
+}
+
 impl Validated<'_> {
     /// Returns whether A and B have changed places.
-    #[inline]
+    #[inline(always)]
     pub(super) fn normalise_dense(&mut self) -> bool {
+        let product = &self.problem.product;
+        let transposed = (product.count() > 1 || is_column_major(product)) && self.fold_and_turn();
         let product = &mut self.problem.product;
-        if product.count() > 1 {
-            merge_batch_axes(product, true);
-            fold_batch_into_rows(product);
-        }
-        let mut transposed = false;
-        let is_column_major = |Product { m, n, out, .. }: &Product| {
-            *m > 1 && (*n == 1 || out.layout.row.unsigned_abs() < out.layout.col.unsigned_abs())
-        };
+        complete(&mut product.a, product.m, product.k);
+        complete_all_but_a(product);
+        transposed
+    }
+
+    fn fold_and_turn(&mut self) -> bool {
+        let (product, mut transposed) = (&mut self.problem.product, false);
+        merge_batch_axes(product, true);
+        fold_batch_into_rows(product);
         // Folding a batch into a single row can make the output column-major again.
         while is_column_major(product) {
             (*product, self.args) = (product.transposed(), self.args.transposed());
             transposed = !transposed;
             fold_batch_into_rows(product);
         }
-        complete(&mut product.a, product.m, product.k);
-        complete_all_but_a(product);
         transposed
     }
 

@@ -1,6 +1,6 @@
 //! The epilogue that Gemm, BatchedGemm and BsrAddmm share: setting it, and validating it.
 
-use std::{ffi::c_void, ptr};
+use std::{ffi::c_void, mem, ptr};
 
 use polygemm_core::{
     DType, Error, Result,
@@ -215,7 +215,7 @@ impl<'a> Epilogue<'a> {
     }
 
     /// The input that is read, if one is.
-    #[inline]
+    #[inline(always)]
     fn addend(&'a self, device: &Device, out: Operand<'a>) -> Result<Option<(Input, Operand<'a>)>> {
         let addend = match &self.input {
             Addend::None => return Ok(None),
@@ -246,12 +246,13 @@ impl<'a> Epilogue<'a> {
 }
 
 impl Validated<'_> {
-    /// What [`Epilogue::validate`] starts from.
-    #[inline(always)]
-    pub(super) fn blank() -> Self {
-        let args = ProductArgs { size: size_tag::<ProductArgs>(), ..bytemuck::Zeroable::zeroed() };
-        Self { problem: GemmProblem::new(ops::Product::default()), args, uses: [(None, Access::Read); 6] }
-    }
+    /// What [`Epilogue::validate`] starts from. Copying a constant takes a third of the stores that building it does.
+    pub(super) const BLANK: Self = {
+        // SAFETY: zeros are the default of every field of a product, and null pointers.
+        let (product, args): (ops::Product, ProductArgs) = unsafe { mem::zeroed() };
+        let args = ProductArgs { size: size_tag::<ProductArgs>(), ..args };
+        Self { problem: GemmProblem::new(product), args, uses: [(None, Access::Read); 6] }
+    };
 
     /// Makes every sum empty, so that A and B are never read.
     pub(super) fn drop_sum(&mut self) {

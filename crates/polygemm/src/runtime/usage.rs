@@ -172,15 +172,20 @@ impl Drop for Allocation {
 }
 
 /// Queues `work` on a stream, behind other streams' conflicting uses of its buffers.
-#[inline]
+#[inline(always)]
 pub(crate) fn ordered<'a>(
     queue: &Arc<Queue>,
     uses: impl Iterator<Item = (&'a Arc<Allocation>, Access)> + Clone,
     work: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    if !queue.link.is_asynchronous() {
-        return work();
-    }
+    if queue.link.is_asynchronous() { queue_in_order(queue, uses, work) } else { work() }
+}
+
+fn queue_in_order<'a>(
+    queue: &Arc<Queue>,
+    uses: impl Iterator<Item = (&'a Arc<Allocation>, Access)> + Clone,
+    work: impl FnOnce() -> Result<()>,
+) -> Result<()> {
     if queue.recording.load(Ordering::SeqCst) {
         queue.recorded.lock().extend(uses.map(|(allocation, access)| (allocation.clone(), access)));
         return work();

@@ -58,6 +58,12 @@ fn too_large(shape: &[usize]) -> Error {
     Error::invalid("shape", format!("{shape:?} with its strides overflows the address space"))
 }
 
+/// It takes a copy of the shape, so that the caller's can stay in registers.
+#[cold]
+fn mismatch(shape: [usize; 4], axes: usize, held: usize) -> Error {
+    Error::invalid("shape", format!("{:?} does not match data of {held} elements", &shape[4 - axes..]))
+}
+
 impl<'a> Raw<'a> {
     #[inline(always)]
     pub(super) fn new(
@@ -91,11 +97,10 @@ impl<'a> Raw<'a> {
             size = size.saturating_mul(full[axis]);
         }
         if size == 0 {
-            Self::new(region.origin, dtype, region.start, &full, &strides)?;
+            Self::new(region.origin, dtype, region.start, &{ full }, &{ strides })?;
         }
         if size.checked_mul(dtype.size()) != Some(region.bytes) {
-            let held = region.bytes / dtype.size();
-            return Err(Error::invalid("shape", format!("{shape:?} does not match data of {held} elements")));
+            return Err(mismatch(full, shape.len(), region.bytes / dtype.size()));
         }
         let raw = Self { origin: region.origin, dtype, pointer: region.start, shape: full, strides };
         raw.check_address().map(|()| raw)
