@@ -67,6 +67,8 @@ DEVICE u32 atomic_max_u32(u32 *address, u32 value) { return atomicMax(address, v
 DEVICE u32 atomic_exchange_u32(u32 *address, u32 value) { return atomicExch(address, value); }
 DEVICE u32 atomic_cas_u32(u32 *address, u32 expected, u32 value) { return atomicCAS(address, expected, value); }
 DEVICE u32 local_add_u32(u32 *address, u32 value) { return atomicAdd(address, value); }
+DEVICE u32 local_max_u32(u32 *address, u32 value) { return atomicMax(address, value); }
+DEVICE u32 local_cas_u32(u32 *address, u32 expected, u32 value) { return atomicCAS(address, expected, value); }
 DEVICE u32 trailing_zeros(u32 word) { return __ffs(word) - 1; }
 
 // A kernel that is launched with `Grid::early_start` calls this before it touches memory that any other kernel uses.

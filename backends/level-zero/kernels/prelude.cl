@@ -73,6 +73,8 @@ DEVICE u32 atomic_cas_u32(global u32 *address, u32 expected, u32 value) {
 }
 
 DEVICE u32 local_add_u32(local u32 *address, u32 value) { return atomic_add(address, value); }
+DEVICE u32 local_max_u32(local u32 *address, u32 value) { return atomic_max(address, value); }
+DEVICE u32 local_cas_u32(local u32 *at, u32 expected, u32 value) { return atomic_cmpxchg(at, expected, value); }
 
 // No kernel starts before its predecessor has finished.
 DEVICE void wait_for_predecessor() {}

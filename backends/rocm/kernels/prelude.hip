@@ -53,6 +53,12 @@ DEVICE u32 atomic_add_u32(GLOBAL u32 *at, u32 value) { return __hip_atomic_fetch
 DEVICE u32 atomic_max_u32(GLOBAL u32 *at, u32 value) { return __hip_atomic_fetch_max(at, value, ON_DEVICE); }
 DEVICE u32 atomic_exchange_u32(GLOBAL u32 *at, u32 value) { return __hip_atomic_exchange(at, value, ON_DEVICE); }
 DEVICE u32 local_add_u32(u32 *at, u32 value) { return __hip_atomic_fetch_add(at, value, IN_BLOCK); }
+DEVICE u32 local_max_u32(u32 *at, u32 value) { return __hip_atomic_fetch_max(at, value, IN_BLOCK); }
+
+DEVICE u32 local_cas_u32(u32 *at, u32 expected, u32 value) {
+  __hip_atomic_compare_exchange_strong(at, &expected, value, __ATOMIC_RELAXED, IN_BLOCK);
+  return expected;
+}
 
 DEVICE u32 atomic_cas_u32(GLOBAL u32 *at, u32 expected, u32 value) {
   __hip_atomic_compare_exchange_strong(at, &expected, value, __ATOMIC_RELAXED, ON_DEVICE);

@@ -223,8 +223,9 @@ impl Replay<'_> {
 
         let Some(place) = expected.iter().position(|&key| key >= 0) else { return Ok(()) };
         let past = stage.integers("indices", &[&indices[..place], &[rows], &indices[place + 1..]].concat())?;
-        self.model.stats.out_of_range += 1;
-        stage.refuse(self.cache.map_keys(stage.view(&past)?, bounds, features, stage.view(&keys)?), "indices", place)
+        let call = self.cache.map_keys(stage.view(&past)?, bounds, features, stage.view(&keys)?);
+        self.model.stats.out_of_range += stage.refuse(call, "indices", place)?;
+        Ok(())
     }
 
     /// Gives every step one bad element among good ones. The model stays as it is, but for its count of them.
@@ -244,17 +245,19 @@ impl Replay<'_> {
         let [bounds, past_bounds] = [len, len + 1].map(|end| stage.integers("offsets", &[0, end as i64]));
         let (keys, bounds, past_bounds) = (stage.view(&keys)?, &bounds?, &past_bounds?);
 
-        stage.refuse(cache.prefetch(keys), "keys", place)?;
-        stage.refuse(cache.update(keys, stage.view(&rows)?), "keys", place)?;
-        stage.refuse(cache.pin(keys, stage.view(&slots)?), "keys", place)?;
+        let counted = &mut model.stats.out_of_range;
+        *counted += stage.refuse(cache.prefetch(keys), "keys", place)?;
+        *counted += stage.refuse(cache.update(keys, stage.view(&rows)?), "keys", place)?;
+        *counted += stage.refuse(cache.pin(keys, stage.view(&slots)?), "keys", place)?;
         slots.check_unchanged(stage.session.stream)?;
-        stage.refuse(cache.unpin(stage.view(&past_slots)?), "slots", place)?;
-        stage.refuse(cache.gather(keys, stage.view(&rows)?), "keys", place)?;
-        stage.refuse(cache.pool(keys, stage.view(bounds)?, Pooling::Sum, stage.view(&pooled)?), "keys", place)?;
+        *counted += stage.refuse(cache.unpin(stage.view(&past_slots)?), "slots", place)?;
+        *counted += stage.refuse(cache.gather(keys, stage.view(&rows)?), "keys", place)?;
+        *counted +=
+            stage.refuse(cache.pool(keys, stage.view(bounds)?, Pooling::Sum, stage.view(&pooled)?), "keys", place)?;
         let call = cache.pool(stage.view(&good)?, stage.view(past_bounds)?, Pooling::Sum, stage.view(&pooled)?);
-        stage.refuse(call, "offsets", 1)?;
-        stage.refuse_on(kernel, cache.lookup(keys, stage.view(&slots)?), "keys", place)?;
-        model.stats.out_of_range += 8;
+        *counted += stage.refuse(call, "offsets", 1)?;
+        stage.refuse_on(kernel, &mut cache.lookup(keys, stage.view(&slots)?), "keys", place)?;
+        *counted += 1;
         Ok(())
     }
 }

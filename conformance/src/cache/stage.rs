@@ -6,7 +6,7 @@ use polygemm::{Call, DType, Dyn, Error, Result, View};
 
 use super::CacheCheck;
 use crate::{
-    DEFAULT_KERNEL, Fault, Session,
+    Fault, Session,
     check::{plan, require},
     number::{Format, decode, integer},
     placement::Layout,
@@ -59,14 +59,18 @@ impl Stage<'_> {
         Ok(call.run_plan(&plan(&call, stream, kernel)?, stream)?)
     }
 
-    /// Requires that a call with one bad element is reported, by the time that the stream has been waited for.
-    pub(super) fn refuse(&self, call: impl Call, name: &str, place: usize) -> Result<(), Fault> {
-        self.refuse_on(DEFAULT_KERNEL, call, name, place)
+    /// Requires that each kernel of a call refuses its one bad element. Gives the number of kernels.
+    pub(super) fn refuse(&self, mut call: impl Call, name: &str, place: usize) -> Result<u64, Fault> {
+        let kernels = call.candidates(self.session.stream)?;
+        require!(!kernels.is_empty(), "no kernel serves the call with a bad element of `{name}`");
+        kernels.iter().try_for_each(|kernel| self.refuse_on(kernel, &mut call, name, place))?;
+        Ok(kernels.len() as u64)
     }
 
-    pub(super) fn refuse_on(&self, kernel: &str, mut call: impl Call, name: &str, place: usize) -> Result<(), Fault> {
+    /// Requires that the bad element is reported, by the time that the stream has been waited for.
+    pub(super) fn refuse_on(&self, kernel: &str, call: &mut impl Call, name: &str, place: usize) -> Result<(), Fault> {
         let stream = self.session.stream;
-        let at_once = call.run_plan(&plan(&call, stream, kernel)?, stream);
+        let at_once = call.run_plan(&plan(call, stream, kernel)?, stream);
         require!(at_once.is_err() || !stream.device().has_host_memory(), "a bad element of `{name}` was not refused");
         let error = at_once.and_then(|()| stream.synchronize());
         require!(

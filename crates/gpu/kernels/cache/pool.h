@@ -21,21 +21,27 @@ DEVICE u32 word_of(const float *sums, u32 dtype) {
   return f32_to_bf16(sums[0]) | (u32)f32_to_bf16(sums[1]) << 16;
 }
 
+DEVICE u64 located_row(const CacheParams *p, u32 position, u32 end) {
+  return position < end ? ARRAY(u64, p->workspace)[position] : 0;
+}
+
 // Adds a piece of each row from `start` to `end` to two sums for each of its words. Gives the number of rows.
 DEVICE u32 sum_pieces(const CacheParams *p, float *sums, u32 start, u32 end, u32 piece, u32 unit, u32 dtype) {
   u32 rows = 0;
+  u64 row[IN_FLIGHT];
+  UNROLL
+  for (u32 turn = 0; turn < IN_FLIGHT; turn++) row[turn] = located_row(p, start + turn, end);
   for (u32 first = start; first < end; first += IN_FLIGHT) {
-    u64 row[IN_FLIGHT];
     uint4 held[IN_FLIGHT];
     UNROLL
     for (u32 turn = 0; turn < IN_FLIGHT; turn++) {
-      row[turn] = first + turn < end ? ARRAY(u64, p->workspace)[first + turn] : 0;
+      held[turn] = load_piece(row[turn], piece * unit, unit);
+      rows += row[turn] != 0;
+      // The next addresses arrive together with these rows.
+      row[turn] = located_row(p, first + IN_FLIGHT + turn, end);
     }
     UNROLL
-    for (u32 turn = 0; turn < IN_FLIGHT; turn++) held[turn] = load_piece(row[turn], piece * unit, unit);
-    UNROLL
     for (u32 turn = 0; turn < IN_FLIGHT; turn++) {
-      rows += row[turn] != 0;
       add_word(sums, held[turn].x, dtype);
       add_word(sums + 2, held[turn].y, dtype);
       add_word(sums + 4, held[turn].z, dtype);

@@ -25,8 +25,8 @@ pub struct Checked<F>(pub F);
 /// What was wrong with a kernel's answer, if anything.
 pub type Mistake = Option<String>;
 
-/// Prepares the kernel under test for the miniature, or for another problem that its check needs. It gives `None` if
-/// that is not offered, or is not the kernel which the user would get.
+/// Prepares the kernel under test for the miniature, or the family's first for another problem that its check needs. It
+/// gives `None` if that is not offered, or is not the kernel which the user would get.
 pub type Prepare<'a, D, O> = &'a dyn Fn(&O, &<O as Op>::Structure) -> Result<Option<Box<dyn Kernel<Gpu<D>, O>>>>;
 
 /// An op that has small problems with exact answers.
@@ -67,7 +67,9 @@ impl<D: Driver, O: Checkable, F: Family<Gpu<D>, O>> Family<Gpu<D>, O> for Checke
             let scope = if stretched { miniature.variety() } else { miniature.to_string() };
             let prepare = |problem: &O, structure: &O::Structure| {
                 let mut offers = self.0.offers(gpu, problem).into_iter();
-                let Some(offer) = offers.find(|offer| offer.config.to_string() == settings) else { return Ok(None) };
+                let is_wanted =
+                    |offer: &Offer<_>| problem != miniature || F::Config::to_string(&offer.config) == settings;
+                let Some(offer) = offers.find(is_wanted) else { return Ok(None) };
                 let request = Request { problem, structure, unchecked: true };
                 let (kernel, loaded) = watching(|| self.0.prepare(gpu, &request, offer.config))?;
                 Ok((problem != miniature || binaries.iter().all(|binary| loaded.contains(binary))).then_some(kernel))

@@ -37,12 +37,18 @@ const ROUND_BYTES: u64 = THREADS as u64 * 64;
 const HOST_BLOCKS: u64 = 16;
 /// The room for a prefetch's stamp at the start of the workspace.
 const STAMP_BYTES: usize = 256;
+/// The most keys of an update whose blocks each read them all.
+const SCANNED_KEYS: u32 = 1 << 14;
+/// The setting that names such an update.
+const ALONE: &str = "launches=1";
 
 /// What a kernel's blocks divide among them.
 #[derive(Clone, Copy)]
 enum Work {
     Keys,
     KeyTiles,
+    /// As few tiles of keys as fill the device.
+    FewKeyTiles,
     Slots,
     SlotTiles,
     BagPieces,
@@ -50,6 +56,8 @@ enum Work {
 
 /// One launch of a step.
 type Pass = (&'static str, &'static [Source], Work);
+
+const UPDATE_ALONE: &[Pass] = &[("cache_update_alone", UPDATE, Work::FewKeyTiles)];
 
 const fn passes(step: CacheStep) -> &'static [Pass] {
     const CHECK_KEYS: Pass = ("cache_check", CHECK, Work::Keys);
@@ -93,7 +101,7 @@ fn program(&(entry, sources, _): &Pass) -> Program {
 pub(super) fn programs() -> Vec<Program> {
     use CacheStep::*;
     let steps = [MapKeys, Prefetch, Find, Gather, Pool, Update, Flush, Pin, Unpin, Import, Export];
-    let mut programs: Vec<_> = steps.into_iter().flat_map(passes).map(program).collect();
+    let mut programs: Vec<_> = steps.into_iter().flat_map(passes).chain(UPDATE_ALONE).map(program).collect();
     programs.sort_by_key(|program| program.entry);
     programs.dedup_by_key(|program| program.entry);
     programs
@@ -161,7 +169,9 @@ fn widest_unit(problem: &CacheProblem, CacheArgs { table, data, .. }: &CacheArgs
 struct Steps;
 
 struct Prepared<D: Driver> {
-    functions: Vec<Arc<D::Function>>,
+    passes: Vec<(Arc<D::Function>, Work)>,
+    /// Whether the step does without its workspace.
+    is_alone: bool,
     problem: CacheProblem,
 }
 
@@ -172,38 +182,48 @@ impl<D: Driver> Family<Gpu<D>, CacheProblem> for Steps {
         "portable-cache"
     }
 
-    fn offers(&self, _: &Gpu<D>, _: &CacheProblem) -> Vec<Offer<&'static str>> {
-        vec![Offer { rank: rank::PORTABLE, config: "" }]
+    fn offers(&self, _: &Gpu<D>, problem: &CacheProblem) -> Vec<Offer<&'static str>> {
+        let is_short = problem.step == CacheStep::Update && problem.capacity <= SCANNED_KEYS;
+        let alone = is_short.then_some(Offer { rank: rank::PORTABLE + 1, config: ALONE });
+        alone.into_iter().chain([Offer { rank: rank::PORTABLE, config: "" }]).collect()
     }
 
     fn prepare(
         &self,
         gpu: &Gpu<D>,
         &Request { problem, .. }: &Request<'_, CacheProblem>,
-        _: &str,
+        config: &str,
     ) -> Result<Box<dyn Kernel<Gpu<D>, CacheProblem>>> {
-        let functions = passes(problem.step).iter().map(|pass| gpu.function(&program(pass))).collect::<Result<_>>()?;
-        Ok(Box::new(Prepared::<D> { functions, problem: *problem }))
+        let is_alone = config == ALONE;
+        let passes = if is_alone { UPDATE_ALONE } else { passes(problem.step) };
+        let passes = passes.iter().map(|pass| Ok((gpu.function(&program(pass))?, pass.2))).collect::<Result<_>>()?;
+        Ok(Box::new(Prepared::<D> { passes, is_alone, problem: *problem }))
     }
 }
 
 impl<D: Driver> Prepared<D> {
+    fn workspace_for(&self, capacity: u32) -> Option<usize> {
+        workspace(self.problem.step, capacity as usize).filter(|_| !self.is_alone)
+    }
+
     /// # Safety
     ///
     /// As for [`Kernel::launch`], with the step's workspace ready.
     unsafe fn run_passes(&self, gpu: &Gpu<D>, stream: Handle, mut params: CacheParams) -> Result<()> {
         let (keys, slots, row_bytes) = (params.args.keys.len, self.problem.slots() as u64, u64::from(params.row_bytes));
         // Tiles shrink until they fill the device, but stay large enough to keep a block's loads in flight.
-        let tile = |items: u64| {
-            (items / u64::from(8 * gpu.caps().units)).max(ROUND_BYTES / row_bytes).clamp(1, THREADS.into()) as u32
+        let tile = |items: u64, each: u32| {
+            let share = items.div_ceil((each * gpu.caps().units).into());
+            share.max(ROUND_BYTES / row_bytes).clamp(1, THREADS.into()) as u32
         };
-        for (function, (.., work)) in self.functions.iter().zip(passes(self.problem.step)) {
+        for (function, work) in &self.passes {
             let items;
             (items, params.tile) = match work {
                 Work::Keys => (keys.max(params.args.offsets.len), THREADS),
-                Work::KeyTiles => (keys, tile(keys)),
+                Work::KeyTiles => (keys, tile(keys, 8)),
+                Work::FewKeyTiles => (keys, tile(keys, 1)),
                 Work::Slots => (slots, THREADS),
-                Work::SlotTiles => (slots, tile(slots)),
+                Work::SlotTiles => (slots, tile(slots, 8)),
                 Work::BagPieces => (params.args.data.len * (row_bytes / u64::from(params.unit)), THREADS),
             };
             let mut blocks = items.div_ceil(params.tile.into());
@@ -221,12 +241,12 @@ impl<D: Driver> Prepared<D> {
 
 impl<D: Driver> Kernel<Gpu<D>, CacheProblem> for Prepared<D> {
     fn workspace(&self) -> usize {
-        workspace(self.problem.step, self.problem.capacity as usize).unwrap_or(0)
+        self.workspace_for(self.problem.capacity).unwrap_or(0)
     }
 
     unsafe fn launch(&self, gpu: &Gpu<D>, stream: Handle, args: &CacheArgs) -> Result<()> {
         let params = CacheParams::new(&self.problem, args);
-        let Some(bytes) = workspace(self.problem.step, params.capacity as usize) else {
+        let Some(bytes) = self.workspace_for(params.capacity) else {
             // SAFETY: the contract is the caller's.
             return unsafe { self.run_passes(gpu, stream, params) };
         };
