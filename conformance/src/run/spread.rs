@@ -107,7 +107,7 @@ fn number<K: Eq + std::hash::Hash>(numbers: &mut HashMap<K, usize>, key: K) -> u
     *numbers.entry(key).or_insert(next)
 }
 
-/// The variants that a budget buys, and more if some kernel would otherwise not run. Some kernels cost nothing.
+/// The variants that a budget buys, and more if some kernel would otherwise not run. Those that cost nothing all run.
 pub(super) fn within(entries: &[Entry<'_>], mut budget: usize, is_free: &dyn Fn(&str) -> bool) -> Spread {
     let variants = variants(entries);
     let mut met = BTreeSet::new();
@@ -126,7 +126,7 @@ pub(super) fn within(entries: &[Entry<'_>], mut budget: usize, is_free: &dyn Fn(
         let actual = gain(variant, &met);
         if actual != promised {
             heap.push((actual, Reverse(index)));
-        } else if actual.0[0] > 0 || if is_free(kernel) { actual.0 != [0; 4] } else { budget > 0 } {
+        } else if actual.0[0] > 0 || is_free(kernel) || budget > 0 {
             budget = budget.saturating_sub((!is_free(kernel)).into());
             met.extend(variant.goals.iter().flatten());
             variant.cases.iter().for_each(|&case| spread.kernels[case].push((*kernel).into()));
@@ -149,5 +149,14 @@ mod tests {
         forced.sort();
         assert_eq!(forced, [["tile:1"], ["tile:2"], ["tile:3"]]);
         assert_eq!(within(&entries, usize::MAX, &|_| false).kernels.concat().len(), 9);
+    }
+
+    #[test]
+    fn a_prebuilt_kernel_runs_on_every_case_that_it_serves() {
+        // The last variant adds no trait to those of the others, only a new combination.
+        let variants = [["a", "x"], ["b", "y"], ["a", "y"]];
+        let profiles = variants.map(|names| Profile { variant: names.map(String::from).into(), ..Profile::default() });
+        let entries = profiles.each_ref().map(|profile| Entry { group: "", profile, kernels: vec!["vendor".into()] });
+        assert_eq!(within(&entries, 0, &|_| true).kernels, [["vendor"]; 3]);
     }
 }
