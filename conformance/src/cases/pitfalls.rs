@@ -60,6 +60,12 @@ fn dense(suite: &mut Suite) {
         let layouts = "a=aligned b=t,aligned out=aligned";
         suite.describe("pitfall", format!("gemm type=bf16 m=136 n=72 k=520 {form} {layouts} input=out data=counts"));
     }
+    // A vendor may split these sums through the output, starting from a copy of an input whose rows are all one.
+    for types in ["f32", "f64", "bf16:f32"] {
+        for shape in ["m=7 n=96 k=264", "m=40 n=72 k=4104", "m=3 n=520 k=1032 b=t"] {
+            suite.describe("pitfall", format!("gemm type={types} {shape} input=samerow"));
+        }
+    }
     suite.describe("pitfall", "gemm type=bf16 m=1057 n=1 k=129 data=ones a=off1");
     suite.describe("pitfall", "gemm type=f64 m=126 n=1 k=126 data=ones a=end b=end out=end");
     for offset in [1, 2, 4] {

@@ -182,8 +182,10 @@ fn layout(library: &Library, stored: &Stored, count: u64) -> Result<Object> {
 
 fn preference(library: &Library, product: &Product, operands: &[Stored; 4], sum: DType) -> Result<Object> {
     let set = library.cublasLtMatmulPreferenceSetAttribute;
-    // Partial sums may pass through the output only if that has the type of a sum.
-    let in_place = if product.out.dtype == sum { CUBLASLT_REDUCTION_SCHEME_INPLACE as u32 } else { 0 };
+    // Partial sums may pass through the output only if that has the type of a sum. With a broadcast input, such an
+    // algorithm is suggested but fails to start.
+    let in_place =
+        if product.out.dtype == sum && operands[2].leading != 0 { CUBLASLT_REDUCTION_SCHEME_INPLACE as u32 } else { 0 };
     let alignments = [
         CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
         CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
