@@ -57,6 +57,12 @@ fn tiles(suite: &mut Suite) {
     for (types, layout) in [("bf16", LAYOUTS[0]), ("f16", LAYOUTS[1]), ("f32", LAYOUTS[1]), ("i8:i32", LAYOUTS[0])] {
         suite.describe("tiles", format!("gemm type={types} m=2200 n=2312 k=72 {layout}"));
     }
+    // A residual layer, whose tiles may hold their part of the input while they sum.
+    for (types, input) in [("bf16", "input=out"), ("f16", "input=aligned beta=-2"), ("i8:bf16", "input=aligned")] {
+        for shape in ["m=2200 n=2312 k=72", "m=4000 n=1016 k=264", "batch=9 m=197 n=72 k=136"] {
+            suite.describe("tiles", format!("gemm type={types} {shape} {} {input}", LAYOUTS[0]));
+        }
+    }
     suite.describe("tiles", "gemm type=bf16 m=1031 n=1033 k=1035");
     suite.describe("tiles", "gemm type=f32 m=1031 n=1033 k=517");
 }

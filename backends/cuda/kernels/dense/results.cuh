@@ -3,11 +3,13 @@
 // A strip is 16 rows, held as the matrix instructions leave them: lane l has in `sums[4 * j + 2 * h + c]` the element
 // of row 8 * h + l / 4 and column 8 * j + 2 * (l % 4) + c. The output's rows are contiguous.
 
-// The values of INPUT_FORM: the input is the same in each row, the same in each column, readable in pairs, or none of those.
+// The values of INPUT_FORM: the input is the same in each row, the same in each column, readable in pairs, or none of
+// those. Or it is rows of whole vectors of a 16-bit type, and there are registers to hold a tile of it.
 #define BY_COLUMN 1
 #define BY_ROW 2
 #define IN_PAIRS 3
 #define STRIDED 4
+#define IN_REGISTERS 5
 
 constexpr int OUT_BYTES = TYPE_BYTES(OUT_TYPE);
 
@@ -22,6 +24,8 @@ template <int STRIPS, int COLS, int GAP> struct Finisher {
   i32 m, n, top, left;
   // Lane l keeps the values of columns l, l + 32 and so on for the whole warp.
   float col_factors[HELD], col_inputs[HELD], row_factors[STRIPS][2], row_inputs[STRIPS][2];
+  // Lane l loads vector l % 4 of each 32 columns of its rows.
+  u32 inputs[STRIPS][2][HELD][4];
 
   DEVICE Finisher(const ProductParams &p, Entry entry, i32 top, i32 left)
       : e(&p.epilogue), at(targets_at(e, entry)), m(p.m), n(p.n), top(top), left(left) {
@@ -30,6 +34,7 @@ template <int STRIPS, int COLS, int GAP> struct Finisher {
       col_factors[i] = col_factor(e, &at, col);
       if (INPUT_FORM == BY_COLUMN) col_inputs[i] = input_at(e, &at, 0, col);
       if (INPUT_FORM == IN_PAIRS) prefetch_input(left + 32 * i);
+      if (INPUT_FORM == IN_REGISTERS) hold_input(i);
     }
     UNROLL for (int i = 0; i < 2 * STRIPS; i++) {
       const i32 row = min(row_of(i / 2, i % 2), m - 1);
@@ -48,6 +53,37 @@ template <int STRIPS, int COLS, int GAP> struct Finisher {
     }
   }
 
+  DEVICE void hold_input(int part) {
+    const i32 inside = 32 * part + lane_index() % 4 * 8;
+    UNROLL for (int i = 0; i < 2 * STRIPS; i++) {
+      const i32 row = row_of(i / 2, i % 2);
+      const bool exists = row < m && inside < COLS && left + inside < n;
+      const uint4 vector = exists ? global_at<uint4>(input_address(row, left + inside)) : uint4{0, 0, 0, 0};
+      u32 *words = inputs[i / 2][i % 2][part];
+      words[0] = vector.x, words[1] = vector.y, words[2] = vector.z, words[3] = vector.w;
+    }
+  }
+
+  // Transposes the held inputs among each four lanes, so that each has the pairs of its own sums. It waits for them.
+  DEVICE void deal_inputs() {
+    if (INPUT_FORM != IN_REGISTERS) return;
+    UNROLL for (int i = 0; i < 2 * STRIPS * HELD; i++) {
+      u32 *words = inputs[i / HELD / 2][i / HELD % 2][i % HELD];
+      UNROLL for (int turn = 0; turn < 4; turn++) {
+        const int bit = turn / 2 + 1, low = turn % 2 * (3 - bit);
+        const bool is_high = lane_index() & bit;
+        const u32 received = __shfl_xor_sync(~0u, is_high ? words[low] : words[low + bit], bit);
+        words[low] = is_high ? received : words[low];
+        words[low + bit] = is_high ? words[low + bit] : received;
+      }
+    }
+  }
+
+  static DEVICE float2 widen_pair(u32 pair) {
+    if (OUT_TYPE == F16) return {f16_to_f32(pair), f16_to_f32(pair >> 16)};
+    return {bf16_to_f32(pair), bf16_to_f32(pair >> 16)};
+  }
+
   // The two inputs from an even column on, where the input is a matrix.
   DEVICE float2 input_pair(i32 row, i32 col) const {
     const bool exists = row < m && col < n;
@@ -55,9 +91,7 @@ template <int STRIPS, int COLS, int GAP> struct Finisher {
       return {exists ? input_at(e, &at, row, col) : 0, exists && col + 1 < n ? input_at(e, &at, row, col + 1) : 0};
     }
     if (OUT_BYTES == 4) return exists ? global_at<float2>(input_address(row, col)) : float2{0, 0};
-    const u32 pair = exists ? global_at<u32>(input_address(row, col)) : 0;
-    if (OUT_TYPE == F16) return {f16_to_f32(pair), f16_to_f32(pair >> 16)};
-    return {bf16_to_f32(pair), bf16_to_f32(pair >> 16)};
+    return widen_pair(exists ? global_at<u32>(input_address(row, col)) : 0);
   }
 
   // The bits of the four results, not yet rounded, of the eight columns of a strip that begin with `first`.
@@ -78,7 +112,8 @@ template <int STRIPS, int COLS, int GAP> struct Finisher {
     UNROLL for (int h = 0; h < 2; h++) {
       float2 input = {biases[0], biases[1]};
       if (INPUT_FORM == BY_ROW) input = {row_inputs[strip][h], row_inputs[strip][h]};
-      if (INPUT_FORM >= IN_PAIRS) input = input_pair(row_of(strip, h), left + inside);
+      if (INPUT_FORM == IN_PAIRS || INPUT_FORM == STRIDED) input = input_pair(row_of(strip, h), left + inside);
+      if (INPUT_FORM == IN_REGISTERS) input = widen_pair(inputs[strip][h][first / 32][first / 8 % 4]);
       words[2 * h] = f32_to_bits(finish(e, sums[2 * h], row_factors[strip][h] * factors[0], input.x));
       words[2 * h + 1] = f32_to_bits(finish(e, sums[2 * h + 1], row_factors[strip][h] * factors[1], input.y));
     }

@@ -25,7 +25,7 @@ DEVICE void consume(const PipelineParams &p, const Stages &stages, u32 warp, u32
 
   for (u32 item = first_item() + team * item_stride(); item < s.items; item += TEAMS * item_stride()) {
     const Work work = work_at(s, item, block_rank());
-    const Finisher<STRIPS, TILE_N, 64> finisher(p.product, work.out, work.top + first_row + warp % 4 * 16, work.left);
+    Finisher<STRIPS, TILE_N, 64> finisher(p.product, work.out, work.top + first_row + warp % 4 * 16, work.left);
     // A parity tells only neighbouring laps of the ring apart, so a team may not even look before its turn.
     if (TEAMS > 1 && item != first_item()) sync_threads(1 + team, 256 * GROUPS);
 
@@ -50,6 +50,7 @@ DEVICE void consume(const PipelineParams &p, const Stages &stages, u32 warp, u32
       arrive_threads(2 - team, 256 * GROUPS);
       ring.skip(work_at(s, item + item_stride(), 0).steps);
     }
+    finisher.deal_inputs();
     wgmma_wait<0>();
     stages.release(previous);
     UNROLL for (int strip = 0; strip < STRIPS; strip++) pin(sums[strip]);

@@ -105,9 +105,9 @@ impl Model<'_> {
     fn multiply(&self) -> f64 {
         let (config, out, partial) = (self.plan.multiply.config, self.panel.out, self.plan.panels.partial);
         let per_byte = if partial { 4.0 } else { out.dtype.size() as f64 };
-        let matrix_input = out.input != Input::None && out.input_layout.row != 0 && out.input_layout.col != 0;
         let smooth = !matches!(out.activation, Activation::None | Activation::Relu);
-        let epilogue = if partial { 0.0 } else { f64::from(smooth) * 1e-4 + f64::from(matrix_input) * 4e-5 };
+        let epilogue =
+            if partial { 0.0 } else { f64::from(smooth) * 1e-4 + f64::from(self.plan.multiply.awaits_input()) * 8e-5 };
         let results = (config.rows * config.cols) as f64;
         let (store, finish) = (0.045 + results * per_byte * 6.24e-6 * self.raggedness(), results * epilogue);
 

@@ -62,16 +62,33 @@ fn swizzle(line_bytes: u64) -> u64 {
     1 << (line_bytes | 128).trailing_zeros()
 }
 
+const IN_REGISTERS: u64 = 5;
+
 /// `INPUT_FORM` of `results.cuh`.
-fn input_form(out: &Output, n: u64) -> u64 {
+fn input_form(out: &Output, n: u64, config: &Config) -> u64 {
     let layout = out.input_layout;
-    let in_pairs =
-        layout.col == 1 && n.is_multiple_of(2) && layout.line_align(out.dtype) as usize >= 2 * out.dtype.size();
+    let in_runs = |len: usize| {
+        layout.col == 1
+            && n.is_multiple_of(len as u64)
+            && layout.line_align(out.dtype) as usize >= len * out.dtype.size()
+    };
+    // The input takes half as many registers as the sums. Three warpgroups that multiply have few to spare.
+    let groups = config.groups();
+    let has_room = config.engine == Engine::Wgmma
+        && config.rows * config.cols / groups / 128
+            <= if groups > 2 {
+                64
+            } else if out.is_scaled() {
+                96
+            } else {
+                128
+            };
     match (layout.row, layout.col) {
         _ if out.input == Input::None => 0,
         (0, _) => 1,
         (_, 0) => 2,
-        _ if in_pairs => 3,
+        _ if has_room && out.dtype.is_half() && in_runs(8) => IN_REGISTERS,
+        _ if in_runs(2) => 3,
         _ => 4,
     }
 }
@@ -108,8 +125,13 @@ impl Multiply {
         };
         let spans_rows = config.engine != Engine::Mma && product.n.next_multiple_of(16) == config.cols;
         let is_gapless = out.layout.row == product.n as i64 && room.staging >= strip_bytes(product, config.cols);
-        let (input_form, one_run) = (input_form(&out, product.n), !by_tma && spans_rows && is_gapless);
+        let (input_form, one_run) = (input_form(&out, product.n, &config), !by_tma && spans_rows && is_gapless);
         Self { config, feeds, partial, dtype: product.dtype, out, input_form, one_run, store_line, room }
+    }
+
+    /// Whether the epilogue waits for its input, which is a matrix that is not loaded beforehand.
+    pub(super) fn awaits_input(&self) -> bool {
+        (3..IN_REGISTERS).contains(&self.input_form)
     }
 
     /// Bytes of a line of A's and of B's boxes.

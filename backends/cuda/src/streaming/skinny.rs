@@ -182,8 +182,11 @@ impl Shape {
         // Too few columns to fill the device: k is divided, while each part keeps a few stages' worth.
         let spare = (u64::from(caps.units) / self.blocks(cols, 1)).min(depth * cols / (32 << 10));
         // A block that spends about as long on A as on B needs a neighbour to keep the memory busy meanwhile.
-        let busy = (self.rows() >= 24 || self.is_gathered()) && cols == 32 && depth >= 8 << 10;
+        let busy = self.rows() >= 24 && cols == 32 && depth >= 8 << 10;
+        // A gathered A takes a block as long for few columns as for many, so the blocks are wide and divide k.
+        let wide = if self.cols(caps, 2, 1) >= 128 { 2 } else { 4 };
         match spare {
+            ..8 if self.is_gathered() && depth >= 4 << 10 => (wide, 1 + u64::from(self.cols(caps, wide, 1) == 256)),
             2.. => (1 << spare.min(8).ilog2(), 1),
             _ if busy => (2, 2),
             _ => (1, 1),
