@@ -67,7 +67,7 @@ class Bsr(_native.Bsr):
         block_rows, block_cols = library_of(type(dense)).namespace(dense).where(present)
         # Indexing may keep the source's order of axes, and the fastest kernels want packed values.
         values = grid.swapaxes(1, 2)[block_rows, block_cols].reshape(-1).reshape(-1, rows, cols)
-        return cls([0, *present.sum(1).cumsum(0).tolist()], block_cols, values, shape)
+        return cls(cls._starts(block_rows, shape[0] // rows), block_cols, values, shape)
 
     def to_dense(self) -> Any:
         """The dense matrix, with repeated blocks added, as an array of the kind of `values`."""

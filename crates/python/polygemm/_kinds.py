@@ -26,6 +26,7 @@ class Library:
 
     is_torch = False
     on_host = False
+    has_buffer = False
     immutable = False
 
     def namespace(self, array: Any) -> Any:
@@ -57,6 +58,7 @@ class Library:
 
 
 class Jax(Library):
+    has_buffer = True
     immutable = True
 
     def __init__(self) -> None:
@@ -70,6 +72,7 @@ class Jax(Library):
 
 class NumPy(Library):
     on_host = True
+    has_buffer = True
 
     def __init__(self) -> None:
         self.module = importlib.import_module("numpy")

@@ -1,4 +1,4 @@
-//! One array argument: described through DLPack, and then seen as a view.
+//! One array argument: described through DLPack or the buffer protocol, and then seen as a view.
 
 use std::{ffi::c_void, mem::MaybeUninit};
 
@@ -10,19 +10,21 @@ use pyo3::{
 };
 
 use crate::{
+    buffer::Buffer,
     dlpack::{IS_COPIED, MAJOR, Place, READ_ONLY, Tensor, Versioned},
     error::{Raise, bad_type, bad_value},
     kind::Kind,
     target::Target,
 };
 
-/// An array that stays valid while this holds its object and capsule.
+/// An array that stays valid while this holds its object and its export.
 pub(crate) struct Array<'py> {
     pub(crate) name: &'static str,
     pub(crate) object: Bound<'py, PyAny>,
     pub(crate) kind: &'static Kind,
     /// An unconsumed capsule, which releases the export when it is dropped.
     pub(crate) capsule: Option<Bound<'py, PyCapsule>>,
+    _buffer: Option<Buffer<'py>>,
     pub(crate) place: Place,
     pub(crate) dtype: DType,
     pub(crate) rank: usize,
@@ -70,6 +72,13 @@ impl<'py> Array<'py> {
         kind: &'static Kind,
         stream: Option<isize>,
     ) -> PyResult<Self> {
+        // Only arrays in host memory go without a stream here, and any that this declines gets DLPack's verdict.
+        if kind.has_buffer
+            && stream.is_none()
+            && let Some(array) = Self::from_buffer(name, object, kind)
+        {
+            return Ok(array);
+        }
         let described = match kind.exchange.and_then(|exchange| exchange.describe).filter(|_| stream.is_none()) {
             Some(describe) => {
                 let mut tensor = MaybeUninit::uninit();
@@ -88,6 +97,34 @@ impl<'py> Array<'py> {
             bad_type(name, format_args!("cannot be shared through DLPack: {}", text.lines().next().unwrap_or_default()))
         };
         Self::from_capsule(name, object, kind, described.map_err(refused)?)
+    }
+
+    #[inline]
+    fn from_buffer(name: &'static str, object: &Bound<'py, PyAny>, kind: &'static Kind) -> Option<Self> {
+        let buffer = Buffer::of(object)?;
+        let (dtype, [lengths, steps]) = (buffer.dtype()?, buffer.axes());
+        let (rank, mut shape, mut strides) = (lengths.len(), [1; 4], [0; 4]);
+        for ((axis, &len), &bytes) in (4usize.checked_sub(rank)?..).zip(lengths).zip(steps) {
+            (shape[axis], strides[axis]) = (len as usize, bytes >> dtype.size().trailing_zeros());
+            if strides[axis] * dtype.size() as isize != bytes {
+                return None;
+            }
+        }
+        Some(Self {
+            name,
+            object: object.clone(),
+            kind,
+            capsule: None,
+            place: Place::CPU,
+            dtype,
+            rank,
+            shape,
+            strides,
+            data: buffer.data(),
+            read_only: buffer.is_read_only(),
+            is_new: false,
+            _buffer: Some(buffer),
+        })
     }
 
     fn from_capsule(
@@ -156,6 +193,7 @@ impl<'py> Array<'py> {
             object: object.clone(),
             kind,
             capsule: None,
+            _buffer: None,
             place,
             dtype,
             rank,

@@ -22,6 +22,8 @@ pub(crate) struct Kind {
     pub(crate) is_torch: bool,
     /// Whether its arrays are always in host memory.
     pub(crate) on_host: bool,
+    /// Whether those that are there support the buffer protocol.
+    pub(crate) has_buffer: bool,
     pub(crate) immutable: bool,
 }
 
@@ -53,14 +55,15 @@ impl Kind {
             .filter(|table| unsafe { table.cast::<u32>().read() } == MAJOR)
             .map(|table| unsafe { table.cast::<Exchange>().as_ref() });
         let flag = |name| library.getattr(name)?.is_truthy();
-        let (is_torch, on_host, immutable) = (flag("is_torch")?, flag("on_host")?, flag("immutable")?);
+        let [is_torch, on_host, has_buffer, immutable] = ["is_torch", "on_host", "has_buffer", "immutable"].map(flag);
         let kind = Box::leak(Box::new(Self {
             class: class.unbind(),
             library: library.unbind(),
             exchange,
-            is_torch,
-            on_host,
-            immutable,
+            is_torch: is_torch?,
+            on_host: on_host?,
+            has_buffer: has_buffer?,
+            immutable: immutable?,
         }));
         KINDS.lock().push(kind);
         Ok(kind)

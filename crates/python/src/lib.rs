@@ -4,6 +4,7 @@
 
 mod array;
 mod bsr;
+mod buffer;
 mod cache;
 mod dlpack;
 mod error;
