@@ -105,6 +105,7 @@ impl Harness {
         let fault = trial.check(Contender::OneShot).with_context(|| chosen.kernel().to_owned())?;
         let peers = self.checked_peers(&row.problem, trial, &mut result.notes);
         let hopeful = screen(prepared, trial, &mut result.candidates)?;
+        let cached = through_cache(&row.problem, trial)?;
 
         if !self.is_warm.replace(true) {
             trial.time(&[Contender::OneShot], &Effort { each: WARM_UP * self.effort.each, ..self.effort })?;
@@ -114,19 +115,24 @@ impl Harness {
         let mut contenders = vec![Contender::OneShot];
         contenders.extend(peers.iter().chain(peers.first()).map(|(_, peer)| Contender::Peer(peer)));
         contenders.extend(hopeful.iter().map(|(_, plan)| Contender::Plan(plan)));
+        contenders.extend(cached.as_ref().map(|(call, _)| Contender::Peer(call)));
         let timings = trial.time(&contenders, &self.effort)?;
         let mut times = timings.iter().map(|timing| timing.micros());
         result.micros = times.next().unwrap_or_default();
         result.peers = peers.iter().zip(&mut times).map(|((name, _), micros)| ((*name).to_owned(), micros)).collect();
         result.noise = peers.first().and_then(|(name, _)| Some((times.next()? / result.peers[*name] - 1.0).abs()));
-        for ((index, plan), micros) in hopeful.into_iter().zip(times) {
+        for ((index, plan), micros) in hopeful.into_iter().zip(&mut times) {
             result.candidates[index].micros = Some(micros);
             // A second check finds the kernels that leave their workspace dirty.
             result.candidates[index].fault = trial.check(Contender::Plan(plan))?;
         }
         let untuned = result.candidates.iter().find(|it| it.kernel == *default && chosen.kernel() != default);
         result.default_micros = untuned.and_then(|candidate| candidate.micros);
-        result.candidates.extend(self.through_cache(&row.problem, trial)?);
+        result.candidates.extend(cached.map(|(_, fault)| Candidate {
+            kernel: cache::NAME.into(),
+            micros: times.next(),
+            fault,
+        }));
         result.fault = fault.or(trial.check(Contender::OneShot)?);
         result.verified = result.fault.is_none();
         result.peers.extend(self.time_host_map(&row.problem)?.map(|micros| ("cpu-map".to_owned(), micros)));
@@ -140,18 +146,6 @@ impl Harness {
             }
         }
         Ok(Some(result))
-    }
-
-    /// Checks and times a lookup through an embedding cache, if the device has the room and the kernels for one.
-    fn through_cache(&self, problem: &Problem, trial: &mut Trial) -> Result<Option<Candidate>> {
-        let &Problem::Lookup(lookup) = problem else { return Ok(None) };
-        let call = cache::lookups(lookup);
-        let fault = match trial.check(Contender::Peer(&call)) {
-            Err(Error::OutOfMemory(_) | Error::Unsupported(_)) => return Ok(None),
-            checked => checked.context(cache::NAME)?,
-        };
-        let micros = trial.time(&[Contender::Peer(&call)], &self.effort)?[0].micros();
-        Ok(Some(Candidate { kernel: cache::NAME.into(), micros: Some(micros), fault }))
     }
 
     fn time_host_map(&self, problem: &Problem) -> Result<Option<f64>> {
@@ -180,6 +174,16 @@ impl Harness {
             fault.map(|fault| notes.push(format!("{name} is left out: {fault}"))).is_none()
         };
         offered.filter(right).collect()
+    }
+}
+
+/// A lookup through an embedding cache, and the result of its check, if the device has the room and the kernels for one.
+fn through_cache(problem: &Problem, trial: &mut Trial) -> Result<Option<(peers::Call<'static>, Option<String>)>> {
+    let &Problem::Lookup(lookup) = problem else { return Ok(None) };
+    let call = cache::lookups(lookup);
+    match trial.check(Contender::Peer(&call)) {
+        Err(Error::OutOfMemory(_) | Error::Unsupported(_)) => Ok(None),
+        checked => Ok(Some((call, checked.context(cache::NAME)?))),
     }
 }
 

@@ -79,7 +79,9 @@ pub(crate) fn title_width(rows: &[Row]) -> usize {
 
 fn effort(options: &Options, device: &Device) -> Effort {
     let millis = f64::from(options.millis.unwrap_or(if device.has_host_memory() { 100 } else { 15 }));
-    if options.quick { Effort::millis(millis / 5.0) } else { Effort { rounds: 5, ..Effort::millis(millis) } }
+    // A busy host changes its speed within a second, so more time buys more turns and not longer ones.
+    let rounds = ((millis / 20.0) as usize).max(5);
+    if options.quick { Effort::millis(millis / 5.0) } else { Effort { rounds, ..Effort::millis(millis) } }
 }
 
 fn overhead(options: &Options) -> Result<Outcome> {
