@@ -63,11 +63,16 @@ class Jax(Library):
 
     def __init__(self) -> None:
         jax = importlib.import_module("jax")
+
         # A compiled function is dispatched in a tenth of the time. Its unused argument gives it the device.
-        self.allocate = jax.jit(lambda _, *kind: jax.numpy.empty(*kind), static_argnums=(1, 2), keep_unused=True)
+        @functools.lru_cache(1024)
+        def allocator(shape: tuple[int, ...], dtype: str) -> Any:
+            return jax.jit(lambda _: jax.numpy.empty(shape, TYPE_NAMES[dtype]), keep_unused=True)
+
+        self.allocator = allocator
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
-        return self.allocate(like, shape, TYPE_NAMES[dtype])
+        return self.allocator(shape, dtype)(like)
 
 
 class NumPy(Library):

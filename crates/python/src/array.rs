@@ -73,8 +73,7 @@ impl<'py> Array<'py> {
         stream: Option<isize>,
     ) -> PyResult<Self> {
         // Only arrays in host memory go without a stream here, and any that this declines gets DLPack's verdict.
-        if kind.has_buffer
-            && stream.is_none()
+        if stream.is_none()
             && let Some(array) = Self::from_buffer(name, object, kind)
         {
             return Ok(array);
@@ -99,9 +98,10 @@ impl<'py> Array<'py> {
         Self::from_capsule(name, object, kind, described.map_err(refused)?)
     }
 
+    /// Describes an array in host memory, if its library gives a buffer of a type and strides that an op takes.
     #[inline]
-    fn from_buffer(name: &'static str, object: &Bound<'py, PyAny>, kind: &'static Kind) -> Option<Self> {
-        let buffer = Buffer::of(object)?;
+    pub(crate) fn from_buffer(name: &'static str, object: &Bound<'py, PyAny>, kind: &'static Kind) -> Option<Self> {
+        let buffer = kind.has_buffer.then(|| Buffer::of(object))??;
         let (dtype, [lengths, steps]) = (buffer.dtype()?, buffer.axes());
         let (rank, mut shape, mut strides) = (lengths.len(), [1; 4], [0; 4]);
         for ((axis, &len), &bytes) in (4usize.checked_sub(rank)?..).zip(lengths).zip(steps) {

@@ -131,8 +131,13 @@ impl<'py> Operands<'py> {
     #[inline]
     pub(crate) fn led_by(name: &'static str, object: &Bound<'py, PyAny>) -> PyResult<Self> {
         let kind = Kind::of(name, object)?;
-        if kind.is_torch || kind.on_host {
-            let lead = Array::describe(name, object, kind, None)?;
+        let tells_place = kind.is_torch || kind.on_host;
+        let lead = if tells_place {
+            Some(Array::describe(name, object, kind, None)?)
+        } else {
+            Array::from_buffer(name, object, kind)
+        };
+        if let Some(lead) = lead {
             return Ok(Self { target: Target::of(name, object, kind, lead.place)?, lead });
         }
         let (device, ordinal) = object.call_method0(intern!(object.py(), "__dlpack_device__"))?.extract()?;

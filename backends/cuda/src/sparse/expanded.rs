@@ -54,7 +54,7 @@ pub(super) fn offers(caps: &Caps, problem: &BsrProblem) -> Vec<Offer<dense::Plan
     let fastest = dense::fastest(caps, &if is_transposed(&full) { full.transposed() } else { full });
     let timed = fastest.filter(|(_, plan)| bytes + plan.workspace() <= WORKSPACE_LIMIT).map(|(micros, plan)| {
         let expansion = bytes as f64 * (1.0 + problem.density()) * 2.7e-7;
-        (plan, (micros + expansion + 3.0) * CYCLES_PER_MICROSECOND)
+        (plan, (1.06 * micros + expansion + 3.5) * CYCLES_PER_MICROSECOND)
     });
     ranked(timed.into_iter().collect(), 1)
 }
