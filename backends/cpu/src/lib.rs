@@ -1,6 +1,7 @@
 //! polygemm's CPU back end.
 
 mod cache;
+mod compare;
 mod kernels;
 mod lookup;
 mod memory;

@@ -13,7 +13,11 @@ use polygemm_core::{
     rank,
 };
 
-use crate::{Cpu, threads};
+use crate::{
+    Cpu,
+    compare::{self, Compare, Comparing},
+    threads,
+};
 
 /// Keys in the queue, and those that leave it before it is filled up again.
 const QUEUE: usize = 64;
@@ -65,6 +69,7 @@ impl Family<Cpu, LookupProblem> for Lookup {
 struct Prepared(LookupProblem);
 
 /// One call. Making one vouches for its arguments.
+#[derive(Clone, Copy)]
 struct Search<'a> {
     problem: &'a LookupProblem,
     args: &'a LookupArgs,
@@ -78,85 +83,103 @@ unsafe impl Sync for Search<'_> {}
 #[derive(Clone, Copy, Default)]
 struct Pending {
     key: i64,
-    set: u32,
-    /// The first way that has not been read, and the key's place in its task.
-    way: u16,
+    /// The first slot that has not been read, the number of them, and the key's place in its task.
+    slot: u32,
+    left: u16,
     index: u16,
 }
 
-/// The place of the first tag that equals `key`, or [`LINE`].
-#[inline]
-fn first_equal(tags: [i64; LINE], key: i64) -> usize {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has SSE2.
-    unsafe {
-        use std::arch::x86_64::*;
-        let [a, b, c, d] =
-            bytemuck::cast::<_, [__m128i; 4]>(tags).map(|two| _mm_cmpeq_epi32(two, _mm_set1_epi64x(key)));
-        let halves = _mm_movemask_epi8(_mm_packs_epi16(_mm_packs_epi32(a, b), _mm_packs_epi32(c, d)));
-        (halves & halves >> 1 & 0x5555 | 1 << (2 * LINE)).trailing_zeros() as usize / 2
+/// The keys at some positions, of which there are at most [`KEYS_A_TASK`].
+struct Task<'a>(&'a Search<'a>, Range<usize>);
+
+impl Comparing for Task<'_> {
+    /// The number of misses.
+    type Output = i64;
+
+    #[inline(always)]
+    fn run<const AVX2: bool>(self, compare: Compare<AVX2>) -> i64 {
+        let (LookupProblem { ways, tags, .. }, first) = (*self.0.problem, self.0.args.tags);
+        let (ways, mut results) = (ways as usize, [-1; KEYS_A_TASK]);
+        let wanted = if tags.col == 1 && tags.row == ways as i64 && ways.is_multiple_of(LINE) {
+            // SAFETY: a set is whole lines, so one starts at every slot that is asked for.
+            let equal = |slot, _, key| compare.tags(unsafe { first.add(slot).cast::<[i64; LINE]>().read() }, key);
+            self.find(&mut results, |slot| fetch(first.wrapping_add(slot)), equal)
+        } else {
+            let tag = |slot: u32| {
+                let (set, way) = (slot / ways as u32, slot % ways as u32);
+                first.wrapping_offset((i64::from(set) * tags.row + i64::from(way) * tags.col) as isize)
+            };
+            let equal = |slot: usize, left: usize, key| {
+                let line = tag(slot as u32);
+                // SAFETY: the ways are inside the set.
+                let holds = |way: usize| unsafe { *line.offset(way as isize * tags.col as isize) } == key;
+                (0..LINE.min(left)).fold(0, |bits, way| bits | u32::from(holds(way)) << way)
+            };
+            self.find(&mut results, |slot| fetch(tag(slot as u32)), equal)
+        };
+        let (Self(Search { problem, args, .. }, positions), mut hits) = (self, 0);
+        for (position, result) in positions.zip(results) {
+            // SAFETY: there is a result for each key.
+            unsafe { *args.out.offset(position as isize * problem.out_stride as isize) = result };
+            hits += i64::from(result >= 0);
+        }
+        wanted - hits
     }
-    #[cfg(not(target_arch = "x86_64"))]
-    (0..LINE).rev().fold(LINE, |found, way| select_unpredictable(tags[way] == key, way, found))
 }
 
-impl Search<'_> {
-    /// Looks up a task's keys, and gives the number of misses. With `LINES`, a set is whole lines of contiguous tags.
+impl Task<'_> {
+    /// Writes the slots of the keys that it finds, and gives the number that were not skipped.
+    ///
+    /// `request` prefetches a slot's tag. `equal` has a bit for each tag that is a key, among a line's worth from a slot
+    /// on, of which so many are left in the set.
     #[inline(always)]
-    fn task<const LINES: bool>(&self, mut positions: Range<usize>) -> i64 {
-        let LookupProblem { key_type, ways, key_stride, out_stride, tags, .. } = *self.problem;
-        let (args, sets, ways, start) = (*self.args, self.sets, ways as usize, positions.start);
-        let way_stride = if LINES { 1 } else { tags.col as isize };
-        let tag = |set: u32, way: usize| {
-            args.tags.wrapping_offset(set as isize * tags.row as isize + way as isize * way_stride)
-        };
-        let result = |position: usize| args.out.wrapping_offset(position as isize * out_stride as isize);
-        let (mut queue, mut head, mut tail, mut misses) = ([Pending::default(); QUEUE], 0, 0, 0);
+    fn find(
+        &self,
+        results: &mut [i32; KEYS_A_TASK],
+        request: impl Fn(usize),
+        equal: impl Fn(usize, usize, i64) -> u32,
+    ) -> i64 {
+        let (Search { problem, args, sets }, mut positions) = (*self.0, self.1.clone().zip(0..));
+        let (LookupProblem { key_type, ways, key_stride, .. }, args) = (*problem, *args);
+        let (mut queue, mut head, mut tail, mut wanted) = ([Pending::default(); QUEUE], 0, 0, 0);
         loop {
             while tail < head + QUEUE
-                && let Some(position) = positions.next()
+                && let Some((position, index)) = positions.next()
             {
                 let at = position as isize * key_stride as isize;
-                // SAFETY: the position is below the number of keys, and has a result.
+                // SAFETY: the position is below the number of keys.
                 let key = unsafe {
-                    *result(position) = -1;
                     if key_type == DType::I64 {
                         *args.keys.cast::<i64>().offset(at)
                     } else {
                         (*args.keys.cast::<i32>().offset(at)).into()
                     }
                 };
-                misses += i64::from(key != args.invalid_index);
+                wanted += i64::from(key != args.invalid_index);
                 if key != args.invalid_index && key != -1 {
-                    let set = sets.of(key) as u32;
-                    fetch(tag(set, 0));
-                    fetch(tag(set, LINE.min(ways) - 1));
-                    queue[tail % QUEUE] = Pending { key, set, way: 0, index: (position - start) as u16 };
+                    let slot = sets.of(key) * ways as usize;
+                    request(slot);
+                    if ways > 1 {
+                        request(slot + LINE.min(ways as usize) - 1);
+                    }
+                    queue[tail % QUEUE] = Pending { key, slot: slot as u32, left: ways as u16, index };
                     tail += 1;
                 }
             }
             if head == tail {
-                return misses;
+                return wanted;
             }
             for _ in 0..TURN.min(tail - head) {
-                let entry @ Pending { key, set, way, index } = queue[head % QUEUE];
-                let (first, next) = (usize::from(way), usize::from(way) + LINE);
-                // SAFETY: the ways are inside the set, and the key has a result.
-                let is_hit = unsafe {
-                    let place = if LINES {
-                        first_equal(tag(set, first).cast::<[i64; LINE]>().read(), key)
-                    } else {
-                        let lower = |found, way| select_unpredictable(*tag(set, way) == key, way - first, found);
-                        (first..next.min(ways)).rev().fold(LINE, lower)
-                    };
-                    let slot = (set as usize * ways + first + place) as i32;
-                    *result(start + usize::from(index)) = select_unpredictable(place < LINE, slot, -1);
-                    place < LINE
-                };
-                fetch(tag(set, select_unpredictable(is_hit, first, ways.min(next + LINE) - 1)));
-                queue[tail % QUEUE] = Pending { way: next as u16, ..entry };
-                (head, tail) = (head + 1, tail + usize::from(!is_hit & (next < ways)));
-                misses -= i64::from(is_hit);
+                let Pending { key, slot, left, index } = queue[head % QUEUE];
+                let found = equal(slot as usize, left.into(), key);
+                results[usize::from(index) % KEYS_A_TASK] =
+                    select_unpredictable(found != 0, (slot + found.trailing_zeros()) as i32, -1);
+                let goes_on = (found == 0) & (left > LINE as u16);
+                // Tags need not start at a cache line, so this asks for the last of the next line's worth.
+                request(slot as usize + select_unpredictable(goes_on, (2 * LINE).min(left.into()) - 1, 0));
+                queue[tail % QUEUE] =
+                    Pending { key, slot: slot + LINE as u32, left: left.wrapping_sub(LINE as u16), index };
+                (head, tail) = (head + 1, tail + usize::from(goes_on));
             }
         }
     }
@@ -169,12 +192,8 @@ impl Kernel<Cpu, LookupProblem> for Prepared {
         let (count, misses) = (args.count.min(limit) as usize, AtomicI64::new(0));
         let search = &Search { problem: &self.0, args, sets: Sets::new(self.0.sets) };
         threads::parallel_for(threads::count(), count.div_ceil(KEYS_A_TASK), |task| {
-            let (positions, problem) = (task * KEYS_A_TASK..count.min((task + 1) * KEYS_A_TASK), search.problem);
-            let has_lines = problem.tags.col == 1 && (problem.ways as usize).is_multiple_of(LINE);
-            misses.fetch_add(
-                if has_lines { search.task::<true>(positions) } else { search.task::<false>(positions) },
-                Relaxed,
-            );
+            let positions = task * KEYS_A_TASK..count.min((task + 1) * KEYS_A_TASK);
+            misses.fetch_add(compare::run(Task(search, positions)), Relaxed);
         });
         // SAFETY: the counter is null or an i64 that only this call uses.
         if let Some(counter) = unsafe { args.misses.as_mut() } {

@@ -103,7 +103,7 @@ unsafe fn for_blocks_of(vector: &CacheOperand, range: Range<usize>, mut visit: i
             match (vector.bytes, vector.row) {
                 (8, 8) => slice::from_raw_parts(start.cast(), len),
                 layout => {
-                    let copy = &mut copy.get_or_insert_with(|| [0; BLOCK])[..len];
+                    let copy = &mut copy.get_or_insert([0; BLOCK])[..len];
                     for (index, to) in copy.iter_mut().enumerate() {
                         *to = if layout == (4, 4) {
                             (*start.cast::<i32>().add(index)).into()

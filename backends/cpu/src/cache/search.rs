@@ -1,75 +1,96 @@
 //! Finding keys in a cache.
 //!
 //! A key needs two loads from memory, one after the other: its set's prints, and then the low of the way that matches.
-//! So one loop takes three keys that are [`AHEAD`] apart through a stage each, and the loads of many are in flight.
+//! So the keys go through three stages, a [`GROUP`] at a time and [`AHEAD`] groups apart, and many loads are in flight.
 
-use std::hint::select_unpredictable;
+use std::{hint::select_unpredictable, ops::Range};
 
-use polygemm_core::ops::cache::Tag;
+use polygemm_core::ops::{Sets, cache::Tag};
 
 use super::{
     directory::{Cache, at},
     for_blocks_of, for_ranges,
 };
-use crate::lookup::fetch;
+use crate::{
+    compare::{self, Compare, Comparing},
+    lookup::fetch,
+};
 
 /// The most keys that are searched together. Filling and draining the stages is a sixteenth of their time.
 pub(super) const BLOCK: usize = 1024;
-/// Keys from one stage to the next, which take about as long as a load from memory does.
-const AHEAD: usize = 32;
+const GROUP: usize = 16;
+/// Groups from one stage to the next, which take about as long as a load from memory does.
+const AHEAD: usize = 2;
 /// The prints that are compared at once.
 const RUN: usize = 32;
 
-/// A bit for each byte that equals `print`.
-#[inline]
-fn equal_prints(prints: &[u8; RUN], print: u8) -> u32 {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has SSE2.
-    unsafe {
-        use std::arch::x86_64::*;
-        let halves: [__m128i; 2] = bytemuck::cast(*prints);
-        let [low, high] = halves.map(|half| _mm_movemask_epi8(_mm_cmpeq_epi8(half, _mm_set1_epi8(print as i8))) as u32);
-        low | high << 16
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    prints.iter().enumerate().fold(0, |bits, (way, &held)| bits | u32::from(held == print) << way)
+/// Up to [`BLOCK`] keys, and room for their slots. No thread may be changing tags.
+struct Block<'a> {
+    cache: &'a Cache<'a>,
+    keys: &'a [i64],
+    slots: &'a mut [i32],
 }
 
-/// A key between stages.
+impl Comparing for Block<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<const AVX2: bool>(self, compare: Compare<AVX2>) {
+        let (state, Self { cache, keys, slots }) = (self.cache.args.state, self);
+        let tags = Tags { compare, prints: state.prints, lows: state.lows, sets: cache.sets, ways: cache.ways() };
+        let (any, all) = keys.iter().fold((0, -1), |(any, all), key| (any | key, all & key));
+        if any >= 0 {
+            return tags.search(keys, slots);
+        }
+        slots.fill(-1);
+        if all >= 0 {
+            // The keys that are not skipped are searched without the others between them.
+            let (mut live, mut indices, mut found, mut count) = ([0; BLOCK], [0u16; BLOCK], [0; BLOCK], 0);
+            for (&key, index) in keys.iter().zip(0..) {
+                (live[count % BLOCK], indices[count % BLOCK]) = (key, index);
+                count += usize::from(key >= 0);
+            }
+            tags.search(&live[..count], &mut found[..count]);
+            indices[..count].iter().zip(found).for_each(|(&index, slot)| slots[usize::from(index)] = slot);
+        }
+    }
+}
+
+/// Where a cache's tags are.
 #[derive(Clone, Copy)]
-struct Probe {
-    tag: Tag,
-    /// Its set's first slot; then the first slot whose print matches, or 0.
-    slot: u32,
-    /// That slot's bit and those of later matches.
-    matches: u32,
+struct Tags<const AVX2: bool> {
+    compare: Compare<AVX2>,
+    prints: u64,
+    lows: u64,
+    sets: Sets,
+    ways: usize,
 }
 
-/// No thread may be changing tags while these run.
-impl Cache<'_> {
-    /// A bit for each of the first [`RUN`] of `count` slots that has a print.
-    #[inline]
-    fn matches(&self, first: usize, count: usize, print: u8) -> u32 {
+impl<const AVX2: bool> Tags<AVX2> {
+    /// A bit for each slot that has a print, in the run that is `way` slots into the set at `first`.
+    #[inline(always)]
+    fn matches(self, first: usize, way: usize, print: u8) -> u32 {
         // SAFETY: the lows follow the prints in one allocation, so a run can be read from any slot on.
-        let prints = unsafe { &*at::<u8>(self.args.state.prints, first).cast() };
-        equal_prints(prints, print) & u32::MAX >> RUN.saturating_sub(count)
+        let prints = unsafe { *at::<u8>(self.prints, first + way).cast() };
+        self.compare.bytes(prints, print) & u32::MAX >> RUN.saturating_sub(self.ways - way)
     }
 
-    /// The first slot and the matches of each run of the set that starts at `first`.
-    #[inline]
-    fn runs(&self, first: usize, print: u8) -> impl Iterator<Item = (usize, u32)> {
-        (0..self.ways()).step_by(RUN).map(move |way| (first + way, self.matches(first + way, self.ways() - way, print)))
+    /// The address of a slot's low. That of slot -1 is among the prints, and so can be read too.
+    #[inline(always)]
+    fn low(self, slot: i32) -> *const u32 {
+        (self.lows as *const u32).wrapping_offset(slot as isize)
     }
 
-    /// The slot of one key, or -1.
-    fn find_one(&self, key: i64) -> i32 {
-        let tag = Tag::of(key);
-        for (first, mut matches) in self.runs(self.sets.of(key) * self.ways(), tag.print) {
+    /// The slot of one key in the set at `first`, or -1.
+    #[inline(always)]
+    fn find(self, first: usize, tag: Tag) -> i32 {
+        for way in (0..self.ways).step_by(RUN) {
+            let mut matches = self.matches(first, way, tag.print);
             while matches != 0 {
-                let slot = first + matches.trailing_zeros() as usize;
-                // SAFETY: the slot is in the key's set.
-                if unsafe { self.tag(slot) } == tag {
-                    return slot as i32;
+                let slot = (first + way) as i32 + matches.trailing_zeros() as i32;
+                // SAFETY: the slot is in the set.
+                if unsafe { *self.low(slot) } == tag.low {
+                    return slot;
                 }
                 matches &= matches - 1;
             }
@@ -77,59 +98,73 @@ impl Cache<'_> {
         -1
     }
 
-    /// Writes the slot of each of up to [`BLOCK`] keys.
-    pub(super) fn find_block(&self, keys: &[i64], slots: &mut [i32]) {
-        if self.ways() > RUN { self.search::<true>(keys, slots) } else { self.search::<false>(keys, slots) }
+    /// Finds keys of which none is skipped.
+    #[inline(always)]
+    fn search(self, keys: &[i64], slots: &mut [i32]) {
+        if self.ways > RUN { self.stages::<true>(keys, slots) } else { self.stages::<false>(keys, slots) }
     }
 
-    /// `WIDE` says that a set has more than one run. Nothing branches on a key, because hits and misses come at random.
+    /// `WIDE` says that a set has several runs. Other sets take no branch on a key, as hits and misses come at random.
     #[inline(always)]
-    fn search<const WIDE: bool>(&self, keys: &[i64], slots: &mut [i32]) {
-        let (state, sets, ways, slots) = (self.args.state, self.sets, self.ways(), &mut slots[..keys.len()]);
-        slots.fill(-1);
-        // The indices of the keys that are not skipped, and in time those of the keys that need another look.
-        let (mut indices, mut live, mut unsure) = ([0u16; BLOCK], 0, 0);
-        for (index, &key) in keys.iter().enumerate() {
-            indices[live % BLOCK] = index as u16;
-            live += usize::from(key >= 0);
-        }
-        let mut ring = [Probe { tag: Tag::of(0), slot: 0, matches: 0 }; 2 * AHEAD];
-        for turn in 0..live + 2 * AHEAD {
-            if let Some(oldest) = turn.checked_sub(2 * AHEAD) {
-                let (Probe { tag, slot, matches }, index) = (ring[turn % ring.len()], indices[oldest % BLOCK]);
-                // SAFETY: the slot exists.
-                let is_hit = (matches != 0) & (unsafe { *at::<u32>(state.lows, slot as usize) } == tag.low);
-                slots[usize::from(index)] = select_unpredictable(is_hit, slot as i32, -1);
-                indices[unsure % BLOCK] = index;
-                unsure += usize::from(!is_hit & (if WIDE { matches } else { matches & matches.wrapping_sub(1) } != 0));
-            }
-            if turn.wrapping_sub(AHEAD) < live {
-                let probe = &mut ring[(turn + AHEAD) % (2 * AHEAD)];
-                let (first, print) = (probe.slot as usize, probe.tag.print);
-                let (first, matches) = match WIDE {
-                    true => self.runs(first, print).find(|&(_, matches)| matches != 0).unwrap_or_default(),
-                    false => (first, self.matches(first, ways, print)),
-                };
-                probe.slot = select_unpredictable(matches != 0, first as u32 + matches.trailing_zeros(), 0);
-                probe.matches = matches;
-                fetch(at::<u32>(state.lows, probe.slot as usize));
-            }
-            if turn < live {
-                let key = keys[usize::from(indices[turn % BLOCK])];
-                let first = sets.of(key) * ways;
-                fetch(at::<u8>(state.prints, first));
+    fn stages<const WIDE: bool>(self, keys: &[i64], slots: &mut [i32]) {
+        let count = keys.len();
+        // A key is unsure if more than one print may match, and the first is another key's.
+        let (mut firsts, mut prints, mut unsure) = ([0u32; BLOCK], [0; BLOCK], [0; BLOCK]);
+        prints.iter_mut().zip(keys).for_each(|(print, &key)| *print = Tag::of(key).print);
+        let (firsts, prints, slots) = (&mut firsts[..count], &prints[..count], &mut slots[..count]);
+        for turn in 0..count.div_ceil(GROUP) + 2 * AHEAD {
+            let group = |stage: usize| -> Range<usize> {
+                let start = turn.checked_sub(stage * AHEAD).map_or(count, |group| count.min(group * GROUP));
+                start..count.min(start + GROUP)
+            };
+            for index in group(0) {
+                let first = self.sets.of(keys[index]) * self.ways;
+                firsts[index] = first as u32;
+                fetch(at::<u8>(self.prints, first));
                 if WIDE {
-                    fetch(at::<u8>(state.prints, first + ways - 1));
+                    fetch(at::<u8>(self.prints, first + self.ways - 1));
                 }
-                ring[turn % (2 * AHEAD)] = Probe { tag: Tag::of(key), slot: first as u32, matches: 0 };
+            }
+            for index in group(1) {
+                let (first, mut way) = (firsts[index] as usize, 0);
+                let mut matches = self.matches(first, 0, prints[index]);
+                while WIDE && matches == 0 && way + RUN < self.ways {
+                    way += RUN;
+                    matches = self.matches(first, way, prints[index]);
+                }
+                slots[index] =
+                    select_unpredictable(matches != 0, ((first + way) as u32 + matches.trailing_zeros()) as i32, -1);
+                unsure[index] = u8::from(if WIDE { matches } else { matches & matches.wrapping_sub(1) } != 0);
+                fetch(self.low(slots[index]));
+            }
+            for index in group(2) {
+                // SAFETY: the slot exists, or is -1.
+                let is_own = unsafe { *self.low(slots[index]) } == keys[index] as u32;
+                slots[index] = select_unpredictable(is_own, slots[index], -1);
             }
         }
-        // These met another key's equal print first, as one hit in sixteen does in a full set of 32.
-        let unsure = indices[..unsure].iter().map(|&index| usize::from(index));
-        for first in unsure.clone().map(|index| sets.of(keys[index]) * ways) {
-            [first, first + ways - 1].into_iter().for_each(|slot| fetch(at::<u32>(state.lows, slot)));
+        // In full sets of 32, one hit in sixteen is unsure.
+        unsure.iter_mut().zip(&*slots).for_each(|(unsure, &slot)| *unsure &= u8::from(slot < 0));
+        let (mut indices, mut waiting) = ([0u16; BLOCK], 0);
+        for (run, start) in unsure.as_chunks().0.iter().zip((0..count).step_by(RUN)) {
+            let mut bits = self.compare.bytes(*run, 1);
+            while bits != 0 {
+                let index = start + bits.trailing_zeros() as usize;
+                [0, self.ways - 1].into_iter().for_each(|way| fetch(self.low((firsts[index] as usize + way) as i32)));
+                (indices[waiting], waiting, bits) = (index as u16, waiting + 1, bits & (bits - 1));
+            }
         }
-        unsure.for_each(|index| slots[index] = self.find_one(keys[index]));
+        for &index in &indices[..waiting] {
+            let index = usize::from(index);
+            slots[index] = self.find(firsts[index] as usize, Tag::of(keys[index]));
+        }
+    }
+}
+
+impl Cache<'_> {
+    /// Writes the slot of each of up to [`BLOCK`] keys. No thread may be changing tags.
+    pub(super) fn find_block(&self, keys: &[i64], slots: &mut [i32]) {
+        compare::run(Block { cache: self, keys, slots: &mut slots[..keys.len()] });
     }
 
     /// Calls `visit` with the first position, the keys and the slots of each block of the step's keys, on any thread.
