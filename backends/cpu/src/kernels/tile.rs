@@ -44,7 +44,7 @@ pub(super) unsafe fn tile<M: Mac, const ROWS: usize, const VECTORS: usize>(sweep
     unsafe {
         // A tiny tile's sums take less time than asking, for each, what else there is to do.
         let bare = at.carry.is_null() && sweep.store.alpha == 1.0 && sweep.segments.len() == 1 && sweep.depth <= 16;
-        if VECTORS == 1 && M::TERMS == 1 && !M::WIDENS && bare {
+        if VECTORS == 1 && M::TERMS == 1 && !M::WIDENS && bare && run.copy.is_null() {
             // A load or store that is no wider than it must be seldom straddles two lines.
             return match last_bytes {
                 ..=16 if M::Isa::BYTES > 16 => bare_tiles::<M, ROWS, 16>(sweep, run, &rows),

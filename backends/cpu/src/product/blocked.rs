@@ -6,7 +6,7 @@
 //!     for each block of columns                                        B is packed into the second-level cache
 //!       for each group of rows                                         and finished after the last pass
 //!         for each band: the group's rows in one block row of A        A is packed if it must be
-//!           cover the band with tiles
+//!           cover the band with tiles                                  strip by strip, or panel by panel
 //! ```
 //!
 //! The order of every sum is fixed by the plan, so the bits do not depend on which thread takes which task.

@@ -61,7 +61,7 @@ impl Model<'_> {
         // and more so once what they read again leaves the first-level cache.
         let (dot_cols, dots) = if tiling.is_dot() { (self.cols, all) } else { (left_over, dots) };
         let is_near = (dot_cols + 4) * pass_terms * tiling.engine.input.size() <= 80 << 10;
-        let rereading = if dot_cols > 4 { dots * if is_near { 0.6 } else { 0.9 } } else { 0.0 };
+        let rereading = if dot_cols > 4 { dots * if is_near { 0.7 } else { 1.0 } } else { 0.0 };
         // Panel by panel, the output is written down its columns, and A is read from the second-level cache.
         let descending = 3.0 * passes * (band * self.cols) as f64 / tiling.width as f64 + 0.01 * all;
         self.rows / band as f64 * (all + rereading + if self.blocking.by_panel { descending } else { 0.0 })
@@ -73,10 +73,13 @@ impl Model<'_> {
         let (stride, later_strips) =
             (shape.b_stride(), 1.0 - (tiling.height(tiling.width) as f64 / self.rows).min(1.0));
         // B's rows may straddle lines, and a panel of them may not stay in the cache for the later strips.
-        let straddling = if stride.is_multiple_of(LINE) || shape.sparse { 0.01 } else { 0.08 };
+        let straddling = if stride.is_multiple_of(LINE) || shape.sparse || tiling.is_dot() { 0.01 } else { 0.08 };
         let b = match self.path {
             _ if *pack_b => 0.0,
-            Path::Panel if is_crowded(stride) => 0.08 / self.panel_lines(),
+            // With many rows there is little to win by sparing the packing, unless wide tiles meet a transposed A.
+            Path::Panel if is_crowded(stride) || shape.product.m > 512 => {
+                0.1 / if shape.a_contiguous()[0] { 1.0 } else { self.panel_lines().powi(2) }
+            }
             Path::Prepacked | Path::Panel => 0.0,
             Path::Direct if !is_compact(stride, pass_columns * pass_terms) => match stride % 1024 {
                 _ if shape.sparse => 0.3 * later_strips,

@@ -242,3 +242,45 @@ impl Tiling {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use polygemm_core::DType;
+
+    use super::{super::pattern::DENSE, *};
+    use crate::kernels::{Store, engines};
+
+    /// The last part of a split sum can be this short, on more threads than a test can count on.
+    #[test]
+    fn a_panel_of_few_terms_is_copied_for_the_tiles_below() {
+        for engine in engines().filter(|engine| engine.input == DType::F32) {
+            let (m, n, k) = (19, engine.lanes, 3);
+            let [mut a, mut b] = [m * k, k * n].map(|len| (0..len).map(|index| (index % 7) as f32).collect::<Vec<_>>());
+            let (mut out, mut copy) = (vec![0.0f32; m * n], vec![f32::NAN; k * n]);
+            let [a_row, row] = [k, n].map(|len| 4 * len as isize);
+            let sweep = Sweep {
+                down: Places { a: a_row, b: 0, carry: 0, out: row },
+                a_step: 4,
+                b_step: row,
+                depth: k,
+                lacking: 0,
+                segments: DENSE,
+                a_block: 0,
+                a_position: 0,
+                b_block: 0,
+                a_ahead: 0,
+                b_ahead: 0,
+                b_is_padded: false,
+                store: Store::SUMS,
+            };
+            let [a_at, b_at, out_at, copy] = [&mut a, &mut b, &mut out, &mut copy].map(|it| it.as_mut_ptr().cast());
+            let at = Places { a: a_at, b: b_at, carry: std::ptr::null_mut(), out: out_at };
+            // SAFETY: the sweep describes these matrices.
+            unsafe {
+                Tiling::best(engine, Kind::Tiles, m, n).cover_by_panel(&sweep, at, &Places::default(), [m, n], copy)
+            };
+            let sum = |index: usize| (0..k).map(|term| a[index / n * k + term] * b[term * n + index % n]).sum::<f32>();
+            assert_eq!(out, (0..m * n).map(sum).collect::<Vec<_>>(), "{:?}", engine.level);
+        }
+    }
+}
