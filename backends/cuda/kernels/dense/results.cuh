@@ -53,12 +53,11 @@ template <int STRIPS, int COLS, int GAP> struct Finisher {
     }
   }
 
+  // Past the edges, loads repeat the last row and columns. Branches around them would make each wait for the last.
   DEVICE void hold_input(int part) {
-    const i32 inside = 32 * part + lane_index() % 4 * 8;
+    const i32 col = min(left + 32 * part + (i32)lane_index() % 4 * 8, n - 8);
     UNROLL for (int i = 0; i < 2 * STRIPS; i++) {
-      const i32 row = row_of(i / 2, i % 2);
-      const bool exists = row < m && inside < COLS && left + inside < n;
-      const uint4 vector = exists ? global_at<uint4>(input_address(row, left + inside)) : uint4{0, 0, 0, 0};
+      const uint4 vector = global_at<uint4>(input_address(min(row_of(i / 2, i % 2), m - 1), col));
       u32 *words = inputs[i / 2][i % 2][part];
       words[0] = vector.x, words[1] = vector.y, words[2] = vector.z, words[3] = vector.w;
     }
@@ -86,12 +85,12 @@ template <int STRIPS, int COLS, int GAP> struct Finisher {
 
   // The two inputs from an even column on, where the input is a matrix.
   DEVICE float2 input_pair(i32 row, i32 col) const {
-    const bool exists = row < m && col < n;
     if (INPUT_FORM == STRIDED) {
+      const bool exists = row < m && col < n;
       return {exists ? input_at(e, &at, row, col) : 0, exists && col + 1 < n ? input_at(e, &at, row, col + 1) : 0};
     }
-    if (OUT_BYTES == 4) return exists ? global_at<float2>(input_address(row, col)) : float2{0, 0};
-    return widen_pair(exists ? global_at<u32>(input_address(row, col)) : 0);
+    const u64 address = input_address(min(row, m - 1), min(col, n - 2));
+    return OUT_BYTES == 4 ? global_at<float2>(address) : widen_pair(global_at<u32>(address));
   }
 
   // The bits of the four results, not yet rounded, of the eight columns of a strip that begin with `first`.

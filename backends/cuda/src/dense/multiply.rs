@@ -129,9 +129,9 @@ impl Multiply {
         Self { config, feeds, partial, dtype: product.dtype, out, input_form, one_run, store_line, room }
     }
 
-    /// Whether the epilogue waits for its input, which is a matrix that is not loaded beforehand.
+    /// Whether the input is a matrix that delays a tile. A lone team hides one that it loads before the sums.
     pub(super) fn awaits_input(&self) -> bool {
-        (3..IN_REGISTERS).contains(&self.input_form)
+        self.input_form >= 3 && (self.input_form != IN_REGISTERS || self.config.teams > 1)
     }
 
     /// Bytes of a line of A's and of B's boxes.
