@@ -75,19 +75,9 @@ DEVICE void barrier_expect(u32 barrier, u32 bytes) {
 }
 
 // Waits for the end of the phase with this parity. The first phase has parity 0; waiting for 1 then returns at once.
-// With WAIT_LIMIT defined, a wait traps after that many clock cycles, so that a faulty kernel cannot hang.
 DEVICE void barrier_wait(u32 barrier, u32 parity) {
-#ifdef WAIT_LIMIT
-  const i64 start = clock64();
-  for (u32 done = 0; !done;) {
-    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(done) : "r"(barrier), "r"(parity) : "memory");
-    if (!done && clock64() - start > WAIT_LIMIT) __trap();
-  }
-#else
   asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
                ::"r"(barrier), "r"(parity) : "memory");
-#endif
 }
 
 // A position in a ring of SIZE stages. A consumer waits for `parity` of a stage's "full" barrier, and the producer

@@ -16,8 +16,8 @@ use crate::{
         Api, cuda,
         sys::{self, CUdevice_attribute::*, CUfunction_attribute::*, CUlaunchAttributeID::*},
     },
+    context::{Context, Pool},
     cublaslt, families,
-    runtime::{Context, Pool},
 };
 
 /// One open NVIDIA GPU.
@@ -247,7 +247,7 @@ impl Driver for Cuda {
     }
 
     fn allocate_resident(&self, bytes: usize) -> Result<*mut u8> {
-        crate::runtime::bury();
+        polygemm_gpu::graphs::bury();
         let mut address = 0;
         // SAFETY: the pointer is to room for the answer.
         self.context.setup(|| unsafe { cuda!(cuMemAlloc_v2(&raw mut address, bytes)) })?;

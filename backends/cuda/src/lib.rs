@@ -4,11 +4,12 @@
 
 mod api;
 mod cache;
+mod context;
 mod cublaslt;
 mod dense;
 mod driver;
 mod families;
-pub mod hopper;
+mod hopper;
 mod libraries;
 mod nvrtc;
 mod runtime;

@@ -1,12 +1,14 @@
-//! Contexts, memory, streams, events and graphs. Every handle is the driver's own.
+//! Memory, streams, events and graphs. Every handle is the driver's own.
 //!
 //! The unsafe code of the [`Runtime`] methods is sound because their callers pass live handles and valid ranges.
 
-use std::{any::Any, ffi::c_void, mem, ptr, sync::Arc};
+use std::ptr;
 
-use parking_lot::Mutex;
 use polygemm_core::{Direction, Error, Handle, MemoryKind, Result, Runtime};
-use polygemm_gpu::{Driver, WORKSPACE_LIMIT};
+use polygemm_gpu::{
+    Driver,
+    graphs::{Retained, bury, user_object},
+};
 
 use crate::{
     Cuda,
@@ -15,105 +17,6 @@ use crate::{
         sys::{self, CUresult, CUstreamCaptureMode::*, CUstreamCaptureStatus::*},
     },
 };
-
-/// A context: the device's primary one, which the runtime API and PyTorch use too, or the caller's own.
-pub(crate) struct Context {
-    handle: Handle,
-    primary_of: Option<sys::CUdevice>,
-}
-
-impl Context {
-    pub(crate) fn primary(device: sys::CUdevice) -> Result<Self> {
-        let mut context = ptr::null_mut();
-        // SAFETY: the pointer is to room for the answer.
-        unsafe { cuda!(cuDevicePrimaryCtxRetain(&raw mut context, device)) }?;
-        Ok(Self { handle: Handle(context.cast()), primary_of: Some(device) })
-    }
-
-    pub(crate) fn foreign(handle: Handle) -> Self {
-        Self { handle, primary_of: None }
-    }
-
-    /// Runs `work` with this context current, and leaves the thread as it was.
-    #[inline]
-    pub(crate) fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let mut current = ptr::null_mut();
-        // SAFETY: the context is live, and each push is followed by its pop.
-        unsafe {
-            cuda!(cuCtxGetCurrent(&raw mut current))?;
-            if current.cast() == self.handle.0 {
-                return work();
-            }
-            cuda!(cuCtxPushCurrent_v2(self.handle.0.cast()))?;
-            let result = work();
-            cuda!(cuCtxPopCurrent_v2(&raw mut current)).and(result)
-        }
-    }
-
-    /// As [`enter`](Self::enter), for calls that would otherwise invalidate a capture that some thread has under way.
-    pub(crate) fn setup<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: the second exchange puts the thread's mode back.
-        self.enter(|| unsafe {
-            cuda!(cuThreadExchangeStreamCaptureMode(&raw mut mode))?;
-            let result = work();
-            cuda!(cuThreadExchangeStreamCaptureMode(&raw mut mode)).and(result)
-        })
-    }
-}
-
-impl Drop for Context {
-    fn drop(&mut self) {
-        if let Some(device) = self.primary_of {
-            // SAFETY: this balances the retain.
-            let _ = unsafe { cuda!(cuDevicePrimaryCtxRelease_v2(device)) };
-        }
-    }
-}
-
-/// A memory pool of our own, so that its settings are not forced on the application's.
-pub(crate) struct Pool(Handle);
-
-impl Pool {
-    pub(crate) fn new(device: sys::CUdevice) -> Result<Self> {
-        // Freed memory up to this much is kept for reuse, and the rest goes back at the next synchronisation.
-        let (mut pool, mut kept) = (ptr::null_mut(), 2 * WORKSPACE_LIMIT as u64);
-        // SAFETY: zero is the default of every property, and a location is two integers in every CUDA version.
-        unsafe {
-            let mut properties: sys::CUmemPoolProps = mem::zeroed();
-            properties.allocType = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-            (&raw mut properties.location)
-                .cast::<[i32; 2]>()
-                .write([sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, device]);
-            cuda!(cuMemPoolCreate(&raw mut pool, &raw const properties))?;
-            let this = Self(Handle(pool.cast()));
-            cuda!(cuMemPoolSetAttribute(
-                pool,
-                sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
-                (&raw mut kept).cast()
-            ))?;
-            Ok(this)
-        }
-    }
-}
-
-impl Drop for Pool {
-    fn drop(&mut self) {
-        // SAFETY: the pool is live, and the driver keeps it until its queued frees are done.
-        let _ = unsafe { cuda!(cuMemPoolDestroy(self.0.0.cast())) };
-    }
-}
-
-type Retained = Arc<dyn Any + Send + Sync>;
-
-/// What destroyed graphs held. The driver's callback may not call the driver, so these are dropped by [`bury`].
-static RELEASED: Mutex<Vec<Retained>> = Mutex::new(Vec::new());
-
-/// Drops what destroyed graphs held.
-pub(crate) fn bury() {
-    let released = mem::take(&mut *RELEASED.lock());
-    drop(released);
-}
 
 impl Cuda {
     /// The id and the graph of the capture that a stream is in.
@@ -140,16 +43,13 @@ impl Cuda {
     ///
     /// The stream is live.
     pub(crate) unsafe fn attach_to_graph(&self, stream: Handle, object: Retained) -> Result<()> {
-        unsafe extern "C" fn release(object: *mut c_void) {
-            // SAFETY: the driver calls this once, with the box below.
-            RELEASED.lock().push(*unsafe { Box::from_raw(object.cast::<Retained>()) });
-        }
         // SAFETY: the stream is live, so is its graph, and that takes over the object's one reference.
         self.context.setup(|| unsafe {
             let Some((_, graph)) = self.capture(stream)? else { return Ok(()) };
             let (mut user, flags) =
                 (ptr::null_mut(), sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32);
-            cuda!(cuUserObjectCreate(&raw mut user, Box::into_raw(Box::new(object)).cast(), Some(release), 1, flags))?;
+            let (object, release) = user_object(object);
+            cuda!(cuUserObjectCreate(&raw mut user, object, Some(release), 1, flags))?;
             cuda!(cuGraphRetainUserObject(
                 graph,
                 user,
@@ -223,11 +123,7 @@ impl Runtime for Cuda {
     }
 
     unsafe fn import_stream(&self, native: Handle) -> Result<Handle> {
-        // `CU_STREAM_PER_THREAD` names another stream on each thread, so a workspace could not belong to it.
-        if native.0.addr() == 2 {
-            return Err(Error::Unsupported("the per-thread default stream cannot be imported".into()));
-        }
-        Ok(native)
+        polygemm_gpu::refuse_per_thread_stream(native)
     }
 
     unsafe fn destroy_stream(&self, stream: Handle, owned: bool) {

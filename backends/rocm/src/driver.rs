@@ -10,13 +10,16 @@ use std::{
 
 use parking_lot::Mutex;
 use polygemm_core::{DeviceInfo, Error, Handle, Registry, Result, environment};
-use polygemm_gpu::{Caps, Driver, Grid, Program, tiles};
+use polygemm_gpu::{
+    Caps, Driver, Grid, Program,
+    graphs::{self, Retained},
+    tiles,
+};
 use polygemm_hip_sys::hip as sys;
 
 use crate::{
     Backend, Compiler, Unit,
     api::{Api, Card, hip, within},
-    graphs::{self, Retained},
     rocblas::{self, Blas},
     spares::Spares,
 };

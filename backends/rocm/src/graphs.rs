@@ -1,9 +1,10 @@
 //! Graphs, and keeping alive what they use.
 
-use std::{any::Any, ffi::c_void, mem, ptr, sync::Arc};
+use std::ptr;
 
 use parking_lot::Mutex;
 use polygemm_core::{Handle, Result};
+use polygemm_gpu::graphs::{Retained, user_object};
 use polygemm_hip_sys::hip as sys;
 
 use crate::{
@@ -11,17 +12,6 @@ use crate::{
     api::{Card, within},
     runtime,
 };
-
-pub(crate) type Retained = Arc<dyn Any + Send + Sync>;
-
-/// What destroyed graphs held. The runtime's callback may not call the runtime, so these are dropped by [`bury`].
-static RELEASED: Mutex<Vec<Retained>> = Mutex::new(Vec::new());
-
-/// Drops what destroyed graphs held.
-pub(crate) fn bury() {
-    let released = mem::take(&mut *RELEASED.lock());
-    drop(released);
-}
 
 impl Rocm {
     /// The id and the graph of the capture that a stream is in. A capture that has failed has no graph.
@@ -40,17 +30,13 @@ impl Rocm {
     }
 
     pub(crate) fn attach_to_graph(&self, stream: Handle, object: Retained) -> Result<()> {
-        unsafe extern "C" fn release(object: *mut c_void) {
-            // SAFETY: the runtime calls this once, with the box below.
-            RELEASED.lock().push(*unsafe { Box::from_raw(object.cast::<Retained>()) });
-        }
         let Some((_, graph)) = self.capture(stream)?.filter(|(_, graph)| !graph.is_null()) else { return Ok(()) };
         // Before 6.2 an executable graph does not inherit its source's objects, and PyTorch destroys the source.
         if self.card.api.version < [6, 2, 0] && !runtime::is_ours(stream) {
             self.kept.lock().push(object);
             return Ok(());
         }
-        let (mut user, object) = (ptr::null_mut(), Box::into_raw(Box::new(object)).cast());
+        let (mut user, (object, release)) = (ptr::null_mut(), user_object(object));
         within!(
             self.setup,
             hipUserObjectCreate(&raw mut user, object, Some(release), 1, sys::hipUserObjectNoDestructorSync)

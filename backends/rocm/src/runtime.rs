@@ -4,7 +4,7 @@ use std::ptr;
 
 use parking_lot::Mutex;
 use polygemm_core::{Direction, Error, Handle, MemoryKind, Result, Runtime};
-use polygemm_gpu::Driver;
+use polygemm_gpu::{Driver, graphs::bury};
 use polygemm_hip_sys::hip as sys;
 
 use crate::{Rocm, api::within, graphs};
@@ -29,7 +29,7 @@ impl Runtime for Rocm {
     const GRAPHS: bool = true;
 
     unsafe fn allocate(&self, stream: Handle, kind: MemoryKind, bytes: usize) -> Result<*mut u8> {
-        graphs::bury();
+        bury();
         let (mut host, memory_bytes) = (ptr::null_mut(), self.caps().memory_bytes);
         let allocated = match kind {
             MemoryKind::Pinned => {
@@ -72,6 +72,10 @@ impl Runtime for Rocm {
         within!(self.setup, hipStreamCreateWithFlags(&raw mut stream, sys::hipStreamNonBlocking))?;
         streams.push(Created { ordinal, stream: Handle(stream.cast()), in_use: true });
         Ok(Handle(stream.cast()))
+    }
+
+    unsafe fn import_stream(&self, native: Handle) -> Result<Handle> {
+        polygemm_gpu::refuse_per_thread_stream(native)
     }
 
     unsafe fn destroy_stream(&self, stream: Handle, owned: bool) {
@@ -143,6 +147,6 @@ impl Runtime for Rocm {
     unsafe fn destroy_graph(&self, graph: Handle) {
         // SAFETY: the handle came from `end_capture`, and is not used again.
         drop(unsafe { Box::from_raw(graph.0.cast::<graphs::Graph>()) });
-        graphs::bury();
+        bury();
     }
 }

@@ -26,7 +26,7 @@ pub struct Caps {
 /// The shape of one launch. The threads of a block are the [`Program`]'s.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grid {
-    /// Blocks, along one axis. A kernel with more work than [`Grid::MAX_BLOCKS`] loops over it.
+    /// Blocks, along one axis.
     pub blocks: u32,
     /// Dynamic shared memory of each block, in bytes. Portable kernels use none.
     pub shared_bytes: u32,
@@ -37,7 +37,8 @@ pub struct Grid {
 }
 
 impl Grid {
-    /// The most blocks of a launch. Times 1024 threads, it stays below the 2^32 threads that every vendor allows.
+    /// The most blocks that [`over`](Self::over) gives. Times 1024 threads, it stays below the 2^32 threads that every
+    /// vendor allows.
     pub const MAX_BLOCKS: u32 = 1 << 21;
 
     /// A plain launch with one block for each piece of work, up to the limit.

@@ -7,7 +7,7 @@ use std::{
 };
 
 use parking_lot::{Mutex, RwLock};
-use polygemm_core::{Handle, MemoryKind, Result};
+use polygemm_core::{Error, Handle, MemoryKind, Result};
 
 use crate::{Driver, Gpu, Resident};
 
@@ -116,11 +116,25 @@ impl<D: Driver> Gpu<D> {
                     driver.free(stream, MemoryKind::Device, address as *mut u8, bytes)?;
                 }
                 let address = driver.allocate(stream, MemoryKind::Device, grown)? as u64;
+                let cleared = driver.fill(stream, Workspace::inside(address).counters as *mut u8, 0, COUNTER_BYTES);
+                if cleared.is_err() {
+                    driver.free(stream, MemoryKind::Device, address as *mut u8, grown)?;
+                }
+                cleared?;
                 slot.own = Some((address, grown));
-                driver.fill(stream, Workspace::inside(address).counters as *mut u8, 0, COUNTER_BYTES)?;
                 address
             }
         };
         launches(Workspace::inside(address))
     }
+}
+
+/// An imported stream of CUDA or HIP, unless its handle names another stream on each thread. A workspace could not
+/// belong to that one.
+pub fn refuse_per_thread_stream(native: Handle) -> Result<Handle> {
+    const PER_THREAD: usize = 2;
+    if native.0.addr() == PER_THREAD {
+        return Err(Error::Unsupported("the per-thread default stream cannot be imported".into()));
+    }
+    Ok(native)
 }

@@ -12,7 +12,6 @@ pub use cache::{CACHE_STATE, CacheParams};
 pub use lookup::{LOOKUP_PARAMS, LookupParams, SETS};
 use polygemm_core::Registry;
 
-pub use crate::tiles::Indices;
 use crate::{Driver, Gpu, Program};
 
 /// Every portable program.

@@ -12,6 +12,17 @@ const BYTES: usize = SIDE * SIDE * 4;
 
 #[test]
 #[ignore = "needs the ROCm emulator"]
+fn the_per_thread_stream_is_refused() {
+    passes(&[(DEVICE, "gfx942")], || {
+        // SAFETY: this is `hipStreamPerThread`, which is always live.
+        let imported = unsafe { Device::open("rocm")?.import_stream(Handle(ptr::without_provenance_mut(2))) };
+        assert!(matches!(imported, Err(polygemm::Error::Unsupported(_))));
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs the ROCm emulator"]
 fn first_calls_can_be_captured_in_the_applications_graph() {
     // SAFETY: each allocation holds one matrix, and every handle lives to the end.
     passes(&[(DEVICE, "gfx1100,gfx942")], || unsafe {
