@@ -17,7 +17,7 @@ pub use report::{Candidate, Measurement, Summary, label, summarise};
 
 /// A short selection of all four ops, sized for the device.
 pub fn tour(device: &Device) -> polygemm::Result<Vec<Row>> {
-    let is_emulated = device.facts().get("emulated").is_some_and(|emulated| emulated == "true");
+    let is_emulated = device.is_emulated();
     polygemm::workload::parse(match () {
         () if is_emulated => include_bytes!("../workloads/tour-emulated.csv"),
         () if device.has_host_memory() => include_bytes!("../workloads/tour-cpu.csv"),

@@ -207,7 +207,8 @@ impl Tally {
             whole: options.cases.is_empty()
                 && options.filters.is_empty()
                 && options.kernels.is_empty()
-                && options.shard.is_none(),
+                && options.shard.is_none()
+                && options.max_work.is_none(),
             seconds: self.seconds,
             device,
             kernels: self.kernels,

@@ -107,7 +107,8 @@ impl Options {
             self.files.iter().map(|file| format!(" --cases {}", quoted(&file.to_string_lossy()))).collect();
         let backend = quoted(&format!("{}:{}", device.backend, device.ordinal));
         format!(
-            "POLYGEMM_BACKEND={backend} polygemm conform{files} --case {} --kernel {}",
+            "POLYGEMM_BACKEND={backend} polygemm conform{files}{} --case {} --kernel {}",
+            if self.tight { " --tight" } else { "" },
             quoted(case),
             quoted(kernel)
         )

@@ -94,7 +94,7 @@ fn describe(device: &Device) -> Result<DeviceReport> {
         backend: device.backend().into(),
         ordinal: device.ordinal(),
         name: device.name().into(),
-        emulated: device.facts().get("emulated").is_some_and(|emulated| emulated != "false"),
+        emulated: device.is_emulated(),
         host_memory: device.has_host_memory(),
         facts: device.facts().clone(),
         families,

@@ -1,4 +1,4 @@
-//! The settings that the host and the back ends both read. Each is read once, never in a warm call.
+//! The settings that the host and the back ends both read. None is read in a warm call.
 
 use std::{env, path::PathBuf, sync::Once};
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use polygemm_core::{Result, ops::Op};
+use polygemm_core::{Offer, Result, ops::Op};
 
 use crate::{
     Plan, Stream,
@@ -76,7 +76,7 @@ impl<L: Lower> Call for L {
     }
 
     fn candidates(&self, stream: &Stream) -> Result<Vec<String>> {
-        self.lower(stream, List)
+        Ok(self.lower(stream, List)?.into_iter().map(|offer| offer.config).collect())
     }
 
     fn plan_kernel(&self, stream: &Stream, kernel: &str) -> Result<Plan> {
@@ -127,16 +127,17 @@ impl Visitor for MakePlan<'_> {
     }
 }
 
-struct List;
+/// Lists a call's candidates with their ranks.
+pub(crate) struct List;
 
 impl Visitor for List {
-    type Output = Vec<String>;
+    type Output = Vec<Offer<String>>;
 
-    fn nothing(self) -> Result<Vec<String>> {
+    fn nothing(self) -> Result<Self::Output> {
         Ok(Vec::new())
     }
 
-    fn step<O: Op>(self, stream: &Stream, step: &Step<'_, O>) -> Result<Vec<String>> {
-        Ok(select::offers(stream.device(), step.problem)?.into_iter().map(|offer| offer.config).collect())
+    fn step<O: Op>(self, stream: &Stream, step: &Step<'_, O>) -> Result<Self::Output> {
+        select::offers(stream.device(), step.problem)
     }
 }

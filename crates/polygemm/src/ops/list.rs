@@ -108,8 +108,7 @@ pub(super) struct Entries<'a> {
 
 impl<'a> Entries<'a> {
     fn empty() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(1);
-        let (id, apart) = (NEXT.fetch_add(1, Ordering::Relaxed), Default::default());
+        let (id, apart) = (super::new_id(), Default::default());
         Self {
             id,
             apart,

@@ -42,9 +42,9 @@ fn new_id() -> u64 {
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
-/// Refuses an operand whose kernels were prepared on another device than the stream's.
+/// Refuses an operand that belongs to another device than the stream's.
 #[inline]
-fn check_home(operand: &'static str, home: &Device, stream: &Stream) -> Result<()> {
+pub(crate) fn check_home(operand: &'static str, home: &Device, stream: &Stream) -> Result<()> {
     if home == stream.device() {
         return Ok(());
     }

@@ -11,6 +11,7 @@ use super::{
     stream::Stream,
     usage::{Access, Allocation, ordered},
 };
+use crate::ops::check_home;
 
 /// An array on a device, aligned to 64 bytes or more.
 ///
@@ -78,13 +79,7 @@ impl<T: Pod> Buffer<T> {
 
     /// The address of `len` elements from `offset`, for a copy on `stream`.
     fn part(&self, operand: &'static str, stream: &Stream, offset: usize, len: usize) -> Result<*mut u8> {
-        if self.device() != stream.device() {
-            return Err(Error::Device {
-                operand,
-                found: self.device().to_string(),
-                expected: stream.device().to_string(),
-            });
-        }
+        check_home(operand, self.device(), stream)?;
         if offset.checked_add(len).is_none_or(|end| end > self.len) {
             return Err(Error::invalid(
                 operand,

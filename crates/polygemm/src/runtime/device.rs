@@ -129,6 +129,11 @@ impl Device {
         self.0.link.host_memory
     }
 
+    /// Whether the kernels run on something other than the hardware that the device stands for.
+    pub fn is_emulated(&self) -> bool {
+        self.facts().get("emulated").is_some_and(|emulated| emulated != "false")
+    }
+
     /// Facts such as `driver`, `libraries`, `architecture`, `emulated`, `memory_bytes` and `cache_bytes`.
     ///
     /// The first call may load the vendor's libraries to learn their versions.

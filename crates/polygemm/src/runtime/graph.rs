@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, atomic::Ordering};
 
-use polygemm_core::{Error, Handle, Result};
+use polygemm_core::{Handle, Result};
 
 use super::{
     device::Device,
@@ -10,6 +10,7 @@ use super::{
     stream::Stream,
     usage::{Access, Allocation, ordered},
 };
+use crate::ops::check_home;
 
 /// Recorded work. It keeps its buffers alive, and each replay reads their contents at that time.
 pub struct Graph {
@@ -49,13 +50,7 @@ impl Device {
 impl Graph {
     /// Queues one replay.
     pub fn launch(&self, stream: &Stream) -> Result<()> {
-        if stream.device != self.device {
-            return Err(Error::Device {
-                operand: "graph",
-                found: self.device.to_string(),
-                expected: stream.device.to_string(),
-            });
-        }
+        check_home("graph", &self.device, stream)?;
         let (queue, uses) = (&stream.queue, self.buffers.iter().map(|(allocation, access)| (allocation, *access)));
         // SAFETY: the graph and the stream are of one device, and the graph's buffers are alive and ordered.
         ordered(queue, uses, || unsafe { invoke!(queue.link, launch_graph(queue.handle, self.handle)) })

@@ -13,9 +13,8 @@ use polygemm_core::{Error, Offer, Result, ops::Op, rank};
 
 use crate::{
     Plan, Stream,
-    call::{Step, Visitor},
+    call::{List, Step, Visitor},
     plan::Prepared,
-    select,
     workload::{Case, Contender, Effort, Timing, Trial, on_all_cores},
 };
 
@@ -64,21 +63,6 @@ pub struct Outcome {
     /// The time that checking and timing took.
     pub spent: Duration,
     pub(super) first_candidate: String,
-}
-
-/// Lists a call's candidates with their ranks.
-struct List;
-
-impl Visitor for List {
-    type Output = Vec<Offer<String>>;
-
-    fn nothing(self) -> Result<Self::Output> {
-        Ok(Vec::new())
-    }
-
-    fn step<O: Op>(self, stream: &Stream, step: &Step<'_, O>) -> Result<Self::Output> {
-        select::offers(stream.device(), step.problem)
-    }
 }
 
 /// Prepares a kernel as it would be for use, the back end's own checks included.

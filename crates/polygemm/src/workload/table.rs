@@ -74,7 +74,7 @@ pub(super) fn read(text: &str) -> Result<Vec<Row>, String> {
                 check_header(&again).map_err(at_line)?;
                 names = again;
             }
-        } else if !(record[0].starts_with('#') && record.iter().skip(1).all(str::is_empty)) {
+        } else if !record[0].starts_with('#') {
             rows.extend(Cells::new(&names, &record, separator).and_then(|cells| cells.row()).map_err(at_line)?);
         }
         if rows.len() > MAX_ROWS {

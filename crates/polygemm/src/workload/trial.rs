@@ -115,7 +115,7 @@ impl Trial {
         let rotates = |operand: usize| !is_lookup || operand == A;
         let bytes = |operand: usize| case.placements[operand].map_or(0, |placement| placement.bytes());
         let rotating: usize = (0..6).filter(|&operand| rotates(operand)).map(bytes).sum();
-        let is_emulated = device.facts().get("emulated").is_some_and(|emulated| emulated == "true");
+        let is_emulated = device.is_emulated();
         let cache = fact("cache_bytes").filter(|_| !is_emulated && (is_lookup || !device.has_host_memory()));
         let copies =
             (CACHES * cache.unwrap_or(0)).div_ceil(rotating).clamp(1, if is_lookup { MAX_BATCHES } else { MAX_COPIES });

@@ -43,7 +43,7 @@ fn spreadsheets_forms_give_the_same_rows() {
         CLEAN.replace(',', ";").replace('.', ",").replace("50432", "50.432"),
         CLEAN.to_uppercase().replace("VIT", "vit").replace("DENSE_", "Dense "),
         format!("\u{feff}{}", CLEAN.replace('\n', "\r\n,,,\r\n\r\n")),
-        format!("sep=,\nMy shapes, v2\n\n{CLEAN}# done\n"),
+        format!("sep=,\nMy shapes, v2\n\n{CLEAN}# done, for now\n#vit,64,64,8,16,0.5,n,f32\n"),
         CLEAN.replace("0.8", "80%").replace("3072", "\"3,072\"").replace("768", " 768.00 "),
         CLEAN.replace('\n', ",,\r"),
         CLEAN.replace("bf16\n", "bf16\nsuite,m,k,n,block,sparsity,dense_layout,dtype\n"),
