@@ -4,7 +4,6 @@ It needs PyTorch and `fbgemm_gpu_tbe_cache.so` from the fbgemm-gpu wheel, which 
 """
 
 import argparse
-import csv
 import functools
 import statistics
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ from typing import Any
 
 import polygemm
 import torch
+from polygemm._native import read_workload
 
 Work = Callable[[], object]
 WAYS, DIM, BATCH = 32, 128, 500_000
@@ -72,8 +72,10 @@ def lookup_operands(row: dict[str, str]) -> tuple[polygemm.EmbeddingCache, list[
     resident = tags[tags >= 0]
     resident, batches = resident[torch.randperm(len(resident))], []
     for _ in range(8):
-        keys = resident[draw(row["distribution"], len(resident), count)] + (torch.rand(count) >= float(row["hit_rate"]))
-        keys[: int(count * float(row["invalid_rate"]))] = -1
+        keys = resident[draw(row.get("distribution", "uniform"), len(resident), count)] + (
+            torch.rand(count) >= float(row["hit_rate"])
+        )
+        keys[: int(count * float(row.get("invalid_rate", 0)))] = -1
         batches.append(keys.int() if row.get("key_type") == "i32" else keys)
     return cache, batches
 
@@ -102,7 +104,7 @@ def lookup_times(row: dict[str, str]) -> list[float]:
 def lookups(workload: Path) -> None:
     print(f"{'lookup, us':52} {'FBGEMM':>8} {'on its tags':>16} {'EmbeddingCache':>16}")
     ratios = []
-    for row in csv.DictReader(workload.read_text().splitlines()):
+    for row in read_workload(workload):
         peer, *ours = lookup_times(row)
         ratios.append([peer / time for time in ours])
         print(f"{','.join(row.values()):52} {peer:8.1f}", *(f"{time:9.1f} {peer / time:5.1f}x" for time in ours))
@@ -149,6 +151,13 @@ def steps(table: Any, sets: int, batch: int) -> None:
         print(f"  step, {distribution:18} {peer:8.0f}", *(f"{time:9.0f} {peer / time:5.1f}x" for time in ours))
 
 
+def ordered_copy(table: Any, values: Any, keys: Any) -> None:
+    """PyTorch's way to `update`'s result. Otherwise the row of a repeated key is any mixture of its values."""
+    torch.use_deterministic_algorithms(True)
+    table.index_copy_(0, keys, values)
+    torch.use_deterministic_algorithms(False)
+
+
 def rows(table: Any, sets: int, batch: int) -> None:
     """The steps that move resident rows, beside PyTorch's on the table itself."""
     cache, offsets = polygemm.EmbeddingCache(table, sets), torch.arange(0, batch + 1, 20)
@@ -161,6 +170,10 @@ def rows(table: Any, sets: int, batch: int) -> None:
         "gather": [lambda keys: table.index_select(0, keys), cache.gather],
         "pool, 20 keys a bag": [lambda keys: bag(keys, table, offsets), lambda keys: cache.pool(keys, offsets)],
         "update": [lambda keys: table.index_copy_(0, keys, values), lambda keys: cache.update(keys, values)],
+        "update, the last wins": [
+            functools.partial(ordered_copy, table, values),
+            lambda keys: cache.update(keys, values),
+        ],
     }
     for name, contenders in pairs.items():
         peer, ours = race(contenders, batches * 2)

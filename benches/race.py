@@ -186,7 +186,10 @@ def product_times(row: Row) -> dict[str, float]:
 def race(rows: list[Row]) -> None:
     ratios: dict[str, list[float]] = {}
     for row in rows:
-        if unknown := sorted(row.keys() - (SPARSE_COLUMNS if "block" in row else DENSE_COLUMNS)):
+        known = (
+            SPARSE_COLUMNS if "block" in row else DENSE_COLUMNS - ({"input"} if row.get("input") == "out" else set())
+        )
+        if unknown := sorted(row.keys() - known):
             print(",".join(row.values()), f"is left to `polygemm bench`, for its columns {unknown}")
             continue
         times = product_times(row)

@@ -1,6 +1,6 @@
 //! Stresses the device that `POLYGEMM_BACKEND` names, checks every result, and fails if the process keeps growing.
 //!
-//! `cargo run --release -p polygemm-bench --example stress -- SECONDS`
+//! `cargo run --release -p polygemm-bench --example stress --features polygemm/cpu,polygemm/cuda -- SECONDS`
 
 use std::{
     env, fs, thread,

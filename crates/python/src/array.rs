@@ -72,7 +72,7 @@ impl<'py> Array<'py> {
         kind: &'static Kind,
         stream: Option<isize>,
     ) -> PyResult<Self> {
-        // Only arrays in host memory go without a stream here, and any that this declines gets DLPack's verdict.
+        // An array that gives no buffer, or an unusual one, gets DLPack's verdict.
         if stream.is_none()
             && let Some(array) = Self::from_buffer(name, object, kind)
         {

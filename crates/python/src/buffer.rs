@@ -72,9 +72,11 @@ impl<'py> Buffer<'py> {
     #[inline]
     pub(crate) fn axes(&self) -> [&[isize]; 2] {
         let Raw { rank, shape, strides, .. } = *self.0;
+        if rank == 0 {
+            return [&[]; 2];
+        }
         // SAFETY: both were asked for, so they have an entry for each axis.
-        [shape, strides]
-            .map(|axes| if rank == 0 { &[][..] } else { unsafe { slice::from_raw_parts(axes, rank as usize) } })
+        [shape, strides].map(|axes| unsafe { slice::from_raw_parts(axes, rank as usize) })
     }
 
     pub(crate) fn data(&self) -> *const c_void {

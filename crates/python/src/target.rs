@@ -221,9 +221,11 @@ impl<'py> Operands<'py> {
                     array.object.call_method1(intern!(py, "record_stream"), (owner,)).map(drop)
                 })?;
             }
-            Some(_) => self
-                .target
-                .hold(py, arrays.filter_map(|array| Some(array.capsule.clone()?.into_any().unbind())).collect())?,
+            Some(_) => {
+                let export =
+                    |array: &Array<'py>| array.capsule.clone().map_or_else(|| array.object.clone(), Bound::into_any);
+                self.target.hold(py, arrays.map(|array| export(array).unbind()).collect())?;
+            }
             None => {}
         }
         Ok(result)

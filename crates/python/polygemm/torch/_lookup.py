@@ -8,7 +8,7 @@ from .. import _native
 
 @torch.library.custom_op("polygemm::cache_lookup", mutates_args=())
 def cache_lookup(keys: Tensor, tags: Tensor, invalid_index: int = -1) -> Tensor:
-    """`polygemm.cache_lookup`, as a registered op."""
+    """`polygemm.cache_lookup` without `out`, `misses` and `limit`, as a registered op."""
     return _native.cache_lookup(keys, tags, invalid_index)
 
 

@@ -24,7 +24,7 @@ def bsr_addmm(
     activation: str | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`polygemm.bsr_addmm`, usable inside `torch.compile`. It has no gradient."""
+    """`polygemm.bsr_addmm`, without `out` and `tf32`, usable inside `torch.compile`. It has no gradient."""
     tensors = (input, bsr._values, dense, left_alpha, right_alpha)
     return _dispatch(*tensors, bsr._key, bsr._rows, False, alpha, beta, activation, out_dtype)
 
