@@ -69,12 +69,14 @@ build() {
 
 # run_steps FOLDER [NAME]...: the folder's scripts in order, or only those whose file name holds a NAME.
 run_steps() {
-    local folder=$1 step TIMEFORMAT
+    local folder=$1 step ran= TIMEFORMAT
     shift
     for step in "$folder"/*.sh; do
         [ $# -eq 0 ] || grep --quiet --fixed-strings "$(printf '%s\n' "$@")" <<<"${step##*/}" || continue
         echo "== $step"
         TIMEFORMAT="== $step took %0R s, and of the processors %0U s in programs and %0S s in the system"
         time (source "$step")
+        ran=yes
     done
+    [ -n "$ran" ] || { echo "no step in $folder has a name that holds: $*" >&2; return 2; }
 }
