@@ -117,13 +117,18 @@ impl Comparing for Task<'_> {
             };
             self.find(&mut results, |slot| fetch(tag(slot as u32)), equal)
         };
-        let (Self(Search { problem, args, .. }, positions), mut hits) = (self, 0);
-        for (position, result) in positions.zip(results) {
-            // SAFETY: there is a result for each key.
-            unsafe { *args.out.offset(position as isize * problem.out_stride as isize) = result };
-            hits += i64::from(result >= 0);
+        let Self(Search { problem, args, .. }, positions) = self;
+        let (results, stride) = (&results[..positions.len()], problem.out_stride as isize);
+        // SAFETY: there is a result for each key.
+        unsafe {
+            let out = args.out.offset(positions.start as isize * stride);
+            if stride == 1 {
+                out.copy_from_nonoverlapping(results.as_ptr(), results.len());
+            } else {
+                results.iter().zip(0..).for_each(|(&result, index)| *out.offset(index * stride) = result);
+            }
         }
-        wanted - hits
+        wanted - i64::from(results.iter().map(|&result| u32::from(result >= 0)).sum::<u32>())
     }
 }
 
