@@ -5,7 +5,8 @@ export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target} POLYGEMM_BACKEND=cpu
 source=(--git "file://$PWD" --rev "$(git rev-parse HEAD)")
 
 mapfile -t private < <(git grep --files-with-matches '^publish = false' '*/Cargo.toml' ':!examples' | xargs sed -sn '2s/name = "\(.*\)"/--exclude=\1/p')
-cargo package --quiet --workspace --allow-dirty "${private[@]}"
+# In a used folder, Cargo would take an earlier package of the same version for the one that it has just made.
+cargo package --quiet --workspace --allow-dirty --target-dir "$scratch/package" "${private[@]}"
 
 cargo new --quiet "$scratch/project"
 sed -n '/^```rust/,/^```$/{/^```/!p}' README.md >"$scratch/project/src/main.rs"
