@@ -3,6 +3,7 @@
 mod cache;
 mod compare;
 mod kernels;
+mod keys;
 mod lookup;
 mod memory;
 mod processor;
@@ -11,7 +12,7 @@ mod reference;
 mod simd;
 mod threads;
 
-use std::ffi::CStr;
+use std::{ffi::CStr, ops::Range};
 
 use memory::HostMemory;
 use polygemm_core::{Backend, DeviceInfo, Handle, Registry, Result};
@@ -56,4 +57,15 @@ impl Backend for Cpu {
         facts.extend(processor::memory_bytes().map(|bytes| ("memory_bytes", bytes.to_string())));
         facts
     }
+}
+
+/// The consecutive parts of a range, of which only the last may be shorter than `size`.
+#[inline]
+fn parts(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    let mut start = range.start;
+    std::iter::from_fn(move || {
+        let part = start..range.end.min(start + size);
+        start = part.end;
+        (!part.is_empty()).then_some(part)
+    })
 }

@@ -1,43 +1,30 @@
-//! CacheLookup. A set is read one cache line at a time, so that a key that has been found costs no more loads. Keys wait
-//! in a queue while their lines arrive, and go to its back again until they are found or their set has ended.
+//! CacheLookup. A key's whole set is asked for some keys ahead and compared without a branch, so many loads are in
+//! flight and none waits for another. Where the sets are mostly empty, their first lines are tried first.
 
 use std::{
     hint::select_unpredictable,
-    ops::Range,
     sync::atomic::{AtomicI64, Ordering::Relaxed},
 };
 
 use polygemm_core::{
-    DType, Family, Handle, Kernel, Offer, Registry, Request, Result,
-    ops::{LookupArgs, LookupProblem, Sets},
+    Family, Handle, Kernel, Offer, Registry, Request, Result,
+    ops::{LookupArgs, LookupProblem, Sets, cache::CacheOperand},
     rank,
 };
 
 use crate::{
     Cpu,
     compare::{self, Compare, Comparing},
-    threads,
+    kernels::copy_strided,
+    keys::{BLOCK, KEYS_A_TASK, fetch, for_blocks_of, for_ranges, search_chosen},
 };
 
-/// Keys in the queue, and those that leave it before it is filled up again.
-const QUEUE: usize = 64;
-const TURN: usize = 16;
-/// Keys that one task looks up, which is some microseconds of work.
-pub(crate) const KEYS_A_TASK: usize = 2048;
 /// The tags of one cache line.
 const LINE: usize = 8;
-
-/// Asks for the cache line at an address, which need not be valid.
-#[inline]
-pub(crate) fn fetch<T>(address: *const T) {
-    // SAFETY: a prefetch never faults and changes nothing.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-        #[cfg(target_arch = "aarch64")]
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
-    }
-}
+/// The cache lines that are in flight.
+const AHEAD: usize = 48;
+/// The sets from which the fullness of all is judged.
+const SAMPLE: u32 = 16;
 
 pub(crate) fn register(registry: &mut Registry<Cpu>) {
     registry.add(Lookup);
@@ -79,114 +66,109 @@ struct Search<'a> {
 // SAFETY: threads write disjoint results, and only read the rest.
 unsafe impl Sync for Search<'_> {}
 
-/// A key that has not been found yet.
-#[derive(Clone, Copy, Default)]
-struct Pending {
-    key: i64,
-    /// The first slot that has not been read, the number of them, and the key's place in its task.
-    slot: u32,
-    left: u16,
-    index: u16,
-}
-
-/// The keys at some positions, of which there are at most [`KEYS_A_TASK`].
-struct Task<'a>(&'a Search<'a>, Range<usize>);
-
-impl Comparing for Task<'_> {
-    /// The number of misses.
-    type Output = i64;
-
+impl Search<'_> {
     #[inline(always)]
-    fn run<const AVX2: bool>(self, compare: Compare<AVX2>) -> i64 {
-        let (LookupProblem { ways, tags, .. }, first) = (*self.0.problem, self.0.args.tags);
-        let (ways, mut results) = (ways as usize, [-1; KEYS_A_TASK]);
-        let wanted = if tags.col == 1 && tags.row == ways as i64 && ways.is_multiple_of(LINE) {
-            // SAFETY: a set is whole lines, so one starts at every slot that is asked for.
-            let equal = |slot, _, key| compare.tags(unsafe { first.add(slot).cast::<[i64; LINE]>().read() }, key);
-            self.find(&mut results, |slot| fetch(first.wrapping_add(slot)), equal)
-        } else {
-            let tag = |slot: u32| {
-                let (set, way) = (slot / ways as u32, slot % ways as u32);
-                first.wrapping_offset((i64::from(set) * tags.row + i64::from(way) * tags.col) as isize)
-            };
-            let equal = |slot: usize, left: usize, key| {
-                let line = tag(slot as u32);
-                // SAFETY: the ways are inside the set.
-                let holds = |way: usize| unsafe { *line.offset(way as isize * tags.col as isize) } == key;
-                (0..LINE.min(left)).fold(0, |bits, way| bits | u32::from(holds(way)) << way)
-            };
-            self.find(&mut results, |slot| fetch(tag(slot as u32)), equal)
-        };
-        let Self(Search { problem, args, .. }, positions) = self;
-        let (results, stride) = (&results[..positions.len()], problem.out_stride as isize);
-        // SAFETY: there is a result for each key.
-        unsafe {
-            let out = args.out.offset(positions.start as isize * stride);
-            if stride == 1 {
-                out.copy_from_nonoverlapping(results.as_ptr(), results.len());
-            } else {
-                results.iter().zip(0..).for_each(|(&result, index)| *out.offset(index * stride) = result);
+    fn tag(self, set: u32, way: usize) -> *const i64 {
+        let tags = self.problem.tags;
+        self.args.tags.wrapping_offset(set as isize * tags.row as isize + way as isize * tags.col as isize)
+    }
+
+    /// Whether the ways are contiguous, in whole runs of this length.
+    #[inline(always)]
+    fn has_runs(self, len: usize) -> bool {
+        self.problem.tags.col == 1 && (self.problem.ways as usize).is_multiple_of(len)
+    }
+
+    /// Whether the keys seem to lie in their sets' first lines, as they do while a cache fills.
+    fn is_shallow(self) -> bool {
+        let sample = SAMPLE.min(self.problem.sets);
+        // SAFETY: the set and the way exist.
+        let is_deep = |&set: &u32| unsafe { *self.tag(set, LINE + LINE / 2) } != -1;
+        self.problem.ways as usize > LINE
+            && self.has_runs(LINE)
+            && 2 * (0..sample).filter(is_deep).count() < sample as usize
+    }
+
+    /// Writes the slot of each key of a block among the leading `ways` of its set, or else -1.
+    ///
+    /// # Safety
+    ///
+    /// The sets have so many ways, in whole runs of `RUN` contiguous ones.
+    #[inline(always)]
+    unsafe fn scan<const RUN: usize, const AVX2: bool>(
+        self,
+        compare: Compare<AVX2>,
+        ways: usize,
+        keys: &[i64],
+        slots: &mut [i32],
+    ) {
+        let (this, mut sets) = (Search { problem: &{ *self.problem }, args: &{ *self.args }, ..self }, [0; BLOCK]);
+        let (count, ahead) = (keys.len(), (AHEAD / ways.div_ceil(LINE)).max(1));
+        let (sets, slots) = (&mut sets[..count], &mut slots[..count]);
+        for turn in 0..count + ahead {
+            if turn < count {
+                let set = this.sets.of(keys[turn]) as u32;
+                sets[turn] = set;
+                // Tags need not start at a cache line, so the last may be in one more.
+                (0..ways).step_by(LINE).chain((RUN > 1).then(|| ways - 1)).for_each(|way| fetch(this.tag(set, way)));
+            }
+            if let index = turn.wrapping_sub(ahead)
+                && index < count
+            {
+                let (set, mut slot) = (sets[index], -1);
+                for way in (0..ways / RUN).rev().map(|run| run * RUN) {
+                    // SAFETY: the caller vouches for the run.
+                    let found = compare.tags::<RUN>(unsafe { &*this.tag(set, way).cast() }, keys[index]);
+                    let place = set * this.problem.ways + way as u32 + found.trailing_zeros();
+                    slot = select_unpredictable(found != 0, place as i32, slot);
+                }
+                slots[index] = slot;
             }
         }
-        wanted - i64::from(results.iter().map(|&result| u32::from(result >= 0)).sum::<u32>())
     }
 }
 
-impl Task<'_> {
-    /// Writes the slots of the keys that it finds, and gives the number that were not skipped.
-    ///
-    /// `request` prefetches a slot's tag. `equal` has a bit for each tag that is a key, among a line's worth from a slot
-    /// on, of which so many are left in the set.
+/// Up to [`BLOCK`] keys, and room for their slots.
+struct Block<'a> {
+    search: Search<'a>,
+    is_shallow: bool,
+    keys: &'a [i64],
+    slots: &'a mut [i32],
+}
+
+impl Comparing for Block<'_> {
+    /// The number of misses.
+    type Output = usize;
+
     #[inline(always)]
-    fn find(
-        &self,
-        results: &mut [i32; KEYS_A_TASK],
-        request: impl Fn(usize),
-        equal: impl Fn(usize, usize, i64) -> u32,
-    ) -> i64 {
-        let (Search { problem, args, sets }, mut positions) = (*self.0, self.1.clone().zip(0..));
-        let (LookupProblem { key_type, ways, key_stride, .. }, args) = (*problem, *args);
-        let (mut queue, mut head, mut tail, mut wanted) = ([Pending::default(); QUEUE], 0, 0, 0);
-        loop {
-            while tail < head + QUEUE
-                && let Some((position, index)) = positions.next()
-            {
-                let at = position as isize * key_stride as isize;
-                // SAFETY: the position is below the number of keys.
-                let key = unsafe {
-                    if key_type == DType::I64 {
-                        *args.keys.cast::<i64>().offset(at)
-                    } else {
-                        (*args.keys.cast::<i32>().offset(at)).into()
+    fn run<const AVX2: bool>(self, compare: Compare<AVX2>) -> usize {
+        let Self { search, is_shallow, keys, slots } = self;
+        let (ways, skipped) = (search.problem.ways as usize, search.args.invalid_index);
+        slots.fill(-1);
+        for ways in is_shallow.then_some(LINE).into_iter().chain([ways]) {
+            // A key of -1 would equal an empty way's tag.
+            let is_wanted = |key, slot| (key != skipped) & (key != -1) & (slot < 0);
+            search_chosen(
+                compare,
+                keys,
+                slots,
+                is_wanted,
+                #[inline(always)]
+                |keys, slots| {
+                    // SAFETY: each arm has checked its runs. The common sizes are constants, so that their loops unroll.
+                    unsafe {
+                        match ways {
+                            1 => search.scan::<1, AVX2>(compare, 1, keys, slots),
+                            LINE if search.has_runs(LINE) => search.scan::<LINE, AVX2>(compare, LINE, keys, slots),
+                            32 if search.has_runs(32) => search.scan::<32, AVX2>(compare, 32, keys, slots),
+                            _ if search.has_runs(LINE) => search.scan::<LINE, AVX2>(compare, ways, keys, slots),
+                            _ => search.scan::<1, AVX2>(compare, ways, keys, slots),
+                        }
                     }
-                };
-                wanted += i64::from(key != args.invalid_index);
-                if key != args.invalid_index && key != -1 {
-                    let slot = sets.of(key) * ways as usize;
-                    request(slot);
-                    if ways > 1 {
-                        request(slot + LINE.min(ways as usize) - 1);
-                    }
-                    queue[tail % QUEUE] = Pending { key, slot: slot as u32, left: ways as u16, index };
-                    tail += 1;
-                }
-            }
-            if head == tail {
-                return wanted;
-            }
-            for _ in 0..TURN.min(tail - head) {
-                let Pending { key, slot, left, index } = queue[head % QUEUE];
-                let found = equal(slot as usize, left.into(), key);
-                results[usize::from(index) % KEYS_A_TASK] =
-                    select_unpredictable(found != 0, (slot + found.trailing_zeros()) as i32, -1);
-                let goes_on = (found == 0) & (left > LINE as u16);
-                // Tags need not start at a cache line, so this asks for the last of the next line's worth.
-                request(slot as usize + select_unpredictable(goes_on, (2 * LINE).min(left.into()) - 1, 0));
-                queue[tail % QUEUE] =
-                    Pending { key, slot: slot + LINE as u32, left: left.wrapping_sub(LINE as u16), index };
-                (head, tail) = (head + 1, tail + usize::from(goes_on));
-            }
+                },
+            );
         }
+        keys.iter().zip(&*slots).filter(|&(&key, &slot)| (key != skipped) & (slot < 0)).count()
     }
 }
 
@@ -194,11 +176,20 @@ impl Kernel<Cpu, LookupProblem> for Prepared {
     unsafe fn launch(&self, _: &Cpu, _: Handle, args: &LookupArgs) -> Result<()> {
         // SAFETY: the limit is null or an i32.
         let limit = unsafe { args.limit.as_ref() }.map_or(args.count, |&limit| limit.max(0) as u64);
-        let (count, misses) = (args.count.min(limit) as usize, AtomicI64::new(0));
+        let (len, bytes, misses) = (args.count.min(limit), self.0.key_type.size() as u64, AtomicI64::new(0));
+        let keys =
+            CacheOperand { address: args.keys as u64, len, row: self.0.key_stride * bytes as i64, col: 0, bytes };
         let search = &Search { problem: &self.0, args, sets: Sets::new(self.0.sets) };
-        threads::parallel_for(threads::count(), count.div_ceil(KEYS_A_TASK), |task| {
-            let positions = task * KEYS_A_TASK..count.min((task + 1) * KEYS_A_TASK);
-            misses.fetch_add(compare::run(Task(search, positions)), Relaxed);
+        let (is_shallow, stride) = (len >= SAMPLE.into() && search.is_shallow(), self.0.out_stride as isize);
+        // SAFETY: the positions are below the number of keys, and there is a result for each.
+        for_ranges(len as usize, KEYS_A_TASK, |range| unsafe {
+            let (mut slots, mut missed) = ([0; BLOCK], 0);
+            for_blocks_of(&keys, range, |first, keys| {
+                let (slots, out) = (&mut slots[..keys.len()], search.args.out.offset(first as isize * stride));
+                missed += compare::run(Block { search: *search, is_shallow, keys, slots });
+                copy_strided((out.cast(), 4 * stride), (slots.as_ptr().cast(), 4), 4, slots.len());
+            });
+            misses.fetch_add(missed as i64, Relaxed);
         });
         // SAFETY: the counter is null or an i64 that only this call uses.
         if let Some(counter) = unsafe { args.misses.as_mut() } {

@@ -32,6 +32,7 @@ pub(super) fn add(suite: &mut Suite) {
             layouts.iter().for_each(|layout| suite.describe("strides", format!("{table} {layout} misses")));
             let options = [
                 "fill=0",
+                "fill=10",
                 "fill=400",
                 "hits=0",
                 "hits=100",

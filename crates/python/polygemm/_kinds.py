@@ -28,6 +28,7 @@ class Library:
     on_host = False
     has_buffer = False
     immutable = False
+    allocate: Any = None
 
     def namespace(self, array: Any) -> Any:
         """The module with the library's functions."""
@@ -81,6 +82,7 @@ class NumPy(Library):
 
     def __init__(self) -> None:
         self.module = importlib.import_module("numpy")
+        self.allocate = self.module.empty
 
     def namespace(self, array: Any) -> Any:
         return self.module

@@ -56,11 +56,17 @@ impl<'py> Array<'py> {
     #[inline]
     pub(crate) fn new_like(&self, shape: &[usize], dtype: DType, stream: Option<isize>) -> PyResult<Self> {
         let (py, lengths) = (self.object.py(), PyTuple::new(self.object.py(), shape)?);
-        let object = if self.kind.is_torch && dtype == self.dtype && !shape.is_empty() {
-            // The common case takes a third less time without a Python frame and a keyword.
-            self.object.call_method1(intern!(py, "new_empty"), lengths)?
-        } else {
-            self.kind.library.bind(py).call_method1(intern!(py, "empty"), (&self.object, lengths, dtype.name()))?
+        // The common cases take a third less time without a Python frame and a type's name.
+        let object = match &self.kind.allocate {
+            Some(empty) if dtype == self.dtype => {
+                empty.bind(py).call1((lengths, self.object.getattr(intern!(py, "dtype"))?))?
+            }
+            _ if self.kind.is_torch && dtype == self.dtype && !shape.is_empty() => {
+                self.object.call_method1(intern!(py, "new_empty"), lengths)?
+            }
+            _ => {
+                self.kind.library.bind(py).call_method1(intern!(py, "empty"), (&self.object, lengths, dtype.name()))?
+            }
         };
         Ok(Self { is_new: true, ..Self::export("out", &object, Kind::of("out", &object)?, stream)? })
     }

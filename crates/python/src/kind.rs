@@ -19,6 +19,8 @@ pub(crate) struct Kind {
     pub(crate) library: Py<PyAny>,
     /// DLPack's C exchange table, which is much faster than `__dlpack__`.
     pub(crate) exchange: Option<&'static Exchange>,
+    /// The library's function from a shape and a type to a new array, if it needs no device.
+    pub(crate) allocate: Option<Py<PyAny>>,
     pub(crate) is_torch: bool,
     /// Whether its arrays are always in host memory.
     pub(crate) on_host: bool,
@@ -58,6 +60,7 @@ impl Kind {
         let [is_torch, on_host, has_buffer, immutable] = ["is_torch", "on_host", "has_buffer", "immutable"].map(flag);
         let kind = Box::leak(Box::new(Self {
             class: class.unbind(),
+            allocate: library.getattr("allocate")?.extract()?,
             library: library.unbind(),
             exchange,
             is_torch: is_torch?,

@@ -9,7 +9,8 @@ use std::{
 
 use polygemm_core::ops::cache::{Alarm, CacheStats, CacheStep, Fault};
 
-use super::{directory::Cache, for_blocks_of, for_ranges, integer};
+use super::directory::Cache;
+use crate::keys::{KEYS_A_TASK, for_blocks_of, for_ranges, integer};
 
 /// Elements that one task checks, which is some microseconds of work.
 const GRAIN: usize = 16 << 10;
@@ -41,19 +42,30 @@ impl Cache<'_> {
         first == count
     }
 
-    /// Whether every key is in the table or skipped. It tells no more, and so runs at the speed of memory.
+    /// Whether every key is in the table or skipped. It does not tell which is not, and so runs at the speed of memory.
     fn has_only_good_keys(&self) -> bool {
         let (last, is_good) = (self.args.table.len as i64 - 1, AtomicBool::new(true));
         // SAFETY: the positions are below the number of keys.
         for_ranges(self.args.keys.len as usize, GRAIN, |range| unsafe {
+            // Sign bits, because SSE2 cannot compare 64-bit numbers.
+            let (stretch, mut signs) = (range.start / GRAIN, (0, -1));
             for_blocks_of(&self.args.keys, range, |_, keys| {
-                // Sign bits, because SSE2 cannot compare 64-bit numbers.
-                if keys.iter().fold(0, |signs, key| signs | !key & last.wrapping_sub(*key)) < 0 {
-                    is_good.store(false, Relaxed);
-                }
+                signs = keys.iter().fold(signs, |(bad, all), key| (bad | !key & last.wrapping_sub(*key), all & key));
             });
+            match (signs, self.skipped.get(stretch / 64)) {
+                ((..0, _), _) => is_good.store(false, Relaxed),
+                ((_, ..0), Some(bits)) => _ = bits.fetch_or(1 << (stretch % 64), Relaxed),
+                _ => {}
+            }
         });
         is_good.into_inner()
+    }
+
+    /// Whether the check saw only skipped keys in the task that starts at a position, so that none need be read again.
+    pub(super) fn is_skipped(&self, position: usize) -> bool {
+        const { assert!(GRAIN.is_multiple_of(KEYS_A_TASK)) };
+        let stretch = position / GRAIN;
+        self.skipped.get(stretch / 64).is_some_and(|bits| bits.load(Relaxed) >> (stretch % 64) & 1 == 1)
     }
 
     /// Whether the step's operands hold nothing out of range.

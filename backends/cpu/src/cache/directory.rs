@@ -7,8 +7,10 @@ use polygemm_core::ops::{
     cache::{CacheArgs, CacheHeader, CacheProblem, CacheStats, Tag},
 };
 
-use super::{for_ranges, integer};
-use crate::lookup::KEYS_A_TASK;
+use crate::{
+    kernels::copy_strided,
+    keys::{KEYS_A_TASK, for_ranges, integer},
+};
 
 /// One step with its operands. Making one vouches for them, which is what makes its methods safe.
 ///
@@ -17,6 +19,8 @@ pub(super) struct Cache<'a> {
     pub(super) problem: &'a CacheProblem,
     pub(super) args: &'a CacheArgs,
     pub(super) sets: Sets,
+    /// A bit for each of the leading stretches of keys in which the check found all to be skipped.
+    pub(super) skipped: [AtomicU64; 16],
 }
 
 /// The address of an element of the array at `address`.
@@ -30,7 +34,7 @@ impl<'a> Cache<'a> {
     ///
     /// `args` are valid for `problem`, as for a launch.
     pub(super) unsafe fn new(problem: &'a CacheProblem, args: &'a CacheArgs) -> Self {
-        Self { problem, args, sets: Sets::new(problem.sets) }
+        Self { problem, args, sets: Sets::new(problem.sets), skipped: Default::default() }
     }
 
     pub(super) fn ways(&self) -> usize {
@@ -98,16 +102,17 @@ impl<'a> Cache<'a> {
     fn write_slots(&self, first: usize, slots: &[i32]) {
         let out = self.args.data;
         // SAFETY: there is an i32 for each key.
-        unsafe {
-            if out.row == 4 {
-                return out.at(first, 0).cast::<i32>().copy_from_nonoverlapping(slots.as_ptr(), slots.len());
-            }
-            slots.iter().zip(first..).for_each(|(&slot, index)| *out.at(index, 0).cast() = slot);
-        }
+        unsafe { copy_strided((out.at(first, 0), out.row as isize), (slots.as_ptr().cast(), 4), 4, slots.len()) };
     }
 
     pub(super) fn find(&self) {
-        self.for_blocks(KEYS_A_TASK, |first, _, slots| self.write_slots(first, slots));
+        for_ranges(self.args.keys.len as usize, KEYS_A_TASK, |range| {
+            if self.is_skipped(range.start) {
+                return self.write_slots(range.start, &[-1; KEYS_A_TASK][..range.len()]);
+            }
+            // SAFETY: the positions are below the number of keys.
+            unsafe { self.find_blocks(range, |first, _, slots| self.write_slots(first, slots)) };
+        });
     }
 
     pub(super) fn pin(&self) {

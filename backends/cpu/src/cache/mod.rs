@@ -10,18 +10,17 @@ mod prefetch;
 mod rows;
 mod search;
 
-use std::{cell::RefCell, ops::Range, slice};
+use std::cell::RefCell;
 
 use bytemuck::Pod;
 use directory::Cache;
 use polygemm_core::{
     Error, Family, Handle, Kernel, Offer, Registry, Request, Result,
-    ops::cache::{CacheArgs, CacheOperand, CacheProblem, CacheStep},
+    ops::cache::{CacheArgs, CacheProblem, CacheStep},
     rank,
 };
-use search::BLOCK;
 
-use crate::{Cpu, threads};
+use crate::Cpu;
 
 pub(crate) fn register(registry: &mut Registry<Cpu>) {
     registry.add(Steps);
@@ -74,56 +73,6 @@ impl Kernel<Cpu, CacheProblem> for Prepared {
         }
         Ok(())
     }
-}
-
-/// An element of a vector of i32 or i64.
-///
-/// # Safety
-///
-/// The element exists.
-#[inline]
-unsafe fn integer(vector: &CacheOperand, index: usize) -> i64 {
-    let address = vector.at(index, 0);
-    // SAFETY: the caller vouches for the element, and the operand tells its size.
-    unsafe { if vector.bytes == 8 { *address.cast() } else { (*address.cast::<i32>()).into() } }
-}
-
-/// Calls `visit` with the first position and the elements of each [`BLOCK`] of a range of such a vector.
-///
-/// # Safety
-///
-/// The elements exist.
-#[inline]
-unsafe fn for_blocks_of(vector: &CacheOperand, range: Range<usize>, mut visit: impl FnMut(usize, &[i64])) {
-    let mut copy = None;
-    for first in range.clone().step_by(BLOCK) {
-        let (start, len) = (vector.at(first, 0), BLOCK.min(range.end - first));
-        // SAFETY: the caller vouches for the elements.
-        let block = unsafe {
-            match (vector.bytes, vector.row) {
-                (8, 8) => slice::from_raw_parts(start.cast(), len),
-                layout => {
-                    let copy = &mut copy.get_or_insert([0; BLOCK])[..len];
-                    for (index, to) in copy.iter_mut().enumerate() {
-                        *to = if layout == (4, 4) {
-                            (*start.cast::<i32>().add(index)).into()
-                        } else {
-                            integer(vector, first + index)
-                        };
-                    }
-                    copy
-                }
-            }
-        };
-        visit(first, block);
-    }
-}
-
-/// Divides `0..count` among the threads, in ranges of `grain`.
-fn for_ranges(count: usize, grain: usize, task: impl Fn(Range<usize>) + Sync) {
-    threads::parallel_for(threads::count(), count.div_ceil(grain), |index| {
-        task(index * grain..count.min((index + 1) * grain));
-    });
 }
 
 /// Lends `len` elements of arbitrary values from memory that this thread keeps, so that a warm step allocates nothing.

@@ -4,11 +4,11 @@ use polygemm_core::{DType, Result, ops::cache::Pooling};
 
 use super::{
     directory::{Cache, at},
-    for_ranges, integer, with_scratch,
+    with_scratch,
 };
 use crate::{
     kernels::{Bag, Matrix, engines},
-    lookup::KEYS_A_TASK,
+    keys::{KEYS_A_TASK, for_ranges, integer},
 };
 
 impl Cache<'_> {

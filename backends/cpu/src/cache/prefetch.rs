@@ -22,7 +22,7 @@ use super::{
     with_scratch,
 };
 use crate::{
-    lookup::{KEYS_A_TASK, fetch},
+    keys::{KEYS_A_TASK, fetch},
     threads,
 };
 

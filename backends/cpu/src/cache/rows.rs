@@ -7,13 +7,9 @@ use polygemm_core::ops::{
     hash_key,
 };
 
-use super::{
-    directory::{Cache, at},
-    for_ranges, integer,
-    search::BLOCK,
-};
+use super::directory::{Cache, at};
 use crate::{
-    lookup::{KEYS_A_TASK, fetch},
+    keys::{BLOCK, KEYS_A_TASK, fetch, for_ranges, integer},
     threads,
 };
 

@@ -7,17 +7,12 @@ use std::{hint::select_unpredictable, ops::Range};
 
 use polygemm_core::ops::{Sets, cache::Tag};
 
-use super::{
-    directory::{Cache, at},
-    for_blocks_of, for_ranges,
-};
+use super::directory::{Cache, at};
 use crate::{
     compare::{self, Compare, Comparing},
-    lookup::fetch,
+    keys::{BLOCK, fetch, for_blocks_of, for_ranges, search_chosen},
 };
 
-/// The most keys that are searched together. Filling and draining the stages is a sixteenth of their time.
-pub(super) const BLOCK: usize = 1024;
 const GROUP: usize = 16;
 /// Groups from one stage to the next, which take about as long as a load from memory does.
 const AHEAD: usize = 2;
@@ -38,21 +33,15 @@ impl Comparing for Block<'_> {
     fn run<const AVX2: bool>(self, compare: Compare<AVX2>) {
         let (state, Self { cache, keys, slots }) = (self.cache.args.state, self);
         let tags = Tags { compare, prints: state.prints, lows: state.lows, sets: cache.sets, ways: cache.ways() };
-        let (any, all) = keys.iter().fold((0, -1), |(any, all), key| (any | key, all & key));
-        if any >= 0 {
-            return tags.search(keys, slots);
-        }
         slots.fill(-1);
-        if all >= 0 {
-            // The keys that are not skipped are searched without the others between them.
-            let (mut live, mut indices, mut found, mut count) = ([0; BLOCK], [0u16; BLOCK], [0; BLOCK], 0);
-            for (&key, index) in keys.iter().zip(0..) {
-                (live[count % BLOCK], indices[count % BLOCK]) = (key, index);
-                count += usize::from(key >= 0);
-            }
-            tags.search(&live[..count], &mut found[..count]);
-            indices[..count].iter().zip(found).for_each(|(&index, slot)| slots[usize::from(index)] = slot);
-        }
+        search_chosen(
+            compare,
+            keys,
+            slots,
+            |key, _| key >= 0,
+            #[inline(always)]
+            |keys, slots| tags.search(keys, slots),
+        );
     }
 }
 
@@ -140,20 +129,17 @@ impl<const AVX2: bool> Tags<AVX2> {
             for index in group(2) {
                 // SAFETY: the slot exists, or is -1.
                 let is_own = unsafe { *self.low(slots[index]) } == keys[index] as u32;
-                slots[index] = select_unpredictable(is_own, slots[index], -1);
+                // A selection would become a masked store, which is slow on AMD's processors.
+                slots[index] |= i32::from(is_own) - 1;
             }
         }
         // In full sets of 32, one hit in sixteen is unsure.
         unsure.iter_mut().zip(&*slots).for_each(|(unsure, &slot)| *unsure &= u8::from(slot < 0));
         let (mut indices, mut waiting) = ([0u16; BLOCK], 0);
-        for (run, start) in unsure.as_chunks().0.iter().zip((0..count).step_by(RUN)) {
-            let mut bits = self.compare.bytes(*run, 1);
-            while bits != 0 {
-                let index = start + bits.trailing_zeros() as usize;
-                [0, self.ways - 1].into_iter().for_each(|way| fetch(self.low((firsts[index] as usize + way) as i32)));
-                (indices[waiting], waiting, bits) = (index as u16, waiting + 1, bits & (bits - 1));
-            }
-        }
+        self.compare.for_ones(&unsure[..count.next_multiple_of(RUN)], |index| {
+            [0, self.ways - 1].into_iter().for_each(|way| fetch(self.low((firsts[index] as usize + way) as i32)));
+            (indices[waiting], waiting) = (index as u16, waiting + 1);
+        });
         for &index in &indices[..waiting] {
             let index = usize::from(index);
             slots[index] = self.find(firsts[index] as usize, Tag::of(keys[index]));
@@ -167,18 +153,27 @@ impl Cache<'_> {
         compare::run(Block { cache: self, keys, slots: &mut slots[..keys.len()] });
     }
 
-    /// Calls `visit` with the first position, the keys and the slots of each block of the step's keys, on any thread.
+    /// Calls `visit` with the first position, the keys and the slots of each block of a range of the step's keys.
+    ///
+    /// # Safety
+    ///
+    /// The keys exist.
+    #[inline]
+    pub(super) unsafe fn find_blocks(&self, range: Range<usize>, visit: impl Fn(usize, &[i64], &[i32])) {
+        let mut slots = [0; BLOCK];
+        // SAFETY: the contract is the caller's.
+        unsafe {
+            for_blocks_of(&self.args.keys, range, |first, keys| {
+                self.find_block(keys, &mut slots);
+                visit(first, keys, &slots[..keys.len()]);
+            });
+        }
+    }
+
+    /// The same for all of the step's keys, `grain` at a time on any thread.
     #[inline]
     pub(super) fn for_blocks(&self, grain: usize, visit: impl Fn(usize, &[i64], &[i32]) + Sync) {
-        for_ranges(self.args.keys.len as usize, grain, |range| {
-            let mut slots = [0; BLOCK];
-            // SAFETY: the positions are below the number of keys.
-            unsafe {
-                for_blocks_of(&self.args.keys, range, |first, keys| {
-                    self.find_block(keys, &mut slots);
-                    visit(first, keys, &slots[..keys.len()]);
-                });
-            }
-        });
+        // SAFETY: the positions are below the number of keys.
+        for_ranges(self.args.keys.len as usize, grain, |range| unsafe { self.find_blocks(range, &visit) });
     }
 }

@@ -81,6 +81,7 @@ pub(crate) unsafe fn copy_strided(to: (*mut u8, isize), from: (*const u8, isize)
     // SAFETY: the caller vouches for the lines.
     unsafe {
         match size {
+            _ if [to.1, from.1] == [size as isize; 2] => to.0.copy_from_nonoverlapping(from.0, count * size),
             1 => copy::<u8>(to, from, count),
             2 => copy::<u16>(to, from, count),
             4 => copy::<u32>(to, from, count),

@@ -44,7 +44,7 @@ impl Places<*mut u8> {
 #[derive(Clone, Copy)]
 pub(crate) struct Store {
     pub(crate) alpha: f64,
-    /// Whether they are stored as [`Mac::NARROW`].
+    /// Whether they are stored as [`Mac::NARROW`](super::mac::Mac::NARROW).
     pub(crate) narrow: bool,
 }
 

@@ -18,13 +18,13 @@ use polygemm_core::{DType, Result, ops::ProductArgs};
 use super::{
     blocking::{Blocking, Grid},
     operands::{Operands, Shared, entry},
-    parts,
     pattern::{DENSE, Pattern},
     shape::Shape,
     weights::PackedWeights,
 };
 use crate::{
     kernels::{Matrix, Pack, Places, Segment, Store, Sweep, copy_strided},
+    parts,
     simd::LINE,
     threads::{parallel_for, scratch},
 };

@@ -105,9 +105,8 @@ pub(super) struct Outlet {
 }
 
 impl Outlet {
-    pub(super) fn new(tiling: &Tiling, Product { m, n, out, .. }: &Product) -> Self {
-        let engine = tiling.engine;
-        let flipped = *m > 1 && (*n == 1 || out.layout.row.unsigned_abs() < out.layout.col.unsigned_abs());
+    pub(super) fn new(tiling: &Tiling, product @ Product { n, out, .. }: &Product) -> Self {
+        let (engine, flipped) = (tiling.engine, product.is_column_major());
         let fusible = (out.layout.col == 1 || *n == 1) && !out.is_scaled() && out.activation == Activation::None;
         let (wide, plain) = (out.dtype == engine.sum, out.input == Input::None);
         let direct =

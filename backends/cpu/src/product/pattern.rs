@@ -40,7 +40,7 @@ impl Pattern {
         let work = |row: usize| (self.starts[row / block_m + 1] - self.starts[row / block_m]) as u64 + 1;
         let total = (self.segments.len() * block_m + rows) as u64;
         let (mut cuts, mut done, mut part) = (vec![0], 0, 1);
-        for range in super::parts(0..rows, unit) {
+        for range in crate::parts(0..rows, unit) {
             done += range.clone().map(work).sum::<u64>();
             let due = u128::from(done) * parts as u128 >= u128::from(total) * part;
             if due || range.end - cuts[cuts.len() - 1] >= most || range.end == rows {

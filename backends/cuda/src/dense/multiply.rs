@@ -62,10 +62,18 @@ fn swizzle(line_bytes: u64) -> u64 {
     1 << (line_bytes | 128).trailing_zeros()
 }
 
-const IN_REGISTERS: u64 = 5;
-
 /// `INPUT_FORM` of `results.cuh`.
-fn input_form(out: &Output, n: u64, config: &Config) -> u64 {
+#[derive(Clone, Copy, PartialEq)]
+enum InputForm {
+    Absent,
+    ByColumn,
+    ByRow,
+    InPairs,
+    Strided,
+    InRegisters,
+}
+
+fn input_form(out: &Output, n: u64, config: &Config) -> InputForm {
     let layout = out.input_layout;
     let in_runs = |len: usize| {
         layout.col == 1
@@ -84,12 +92,12 @@ fn input_form(out: &Output, n: u64, config: &Config) -> u64 {
                 128
             };
     match (layout.row, layout.col) {
-        _ if out.input == Input::None => 0,
-        (0, _) => 1,
-        (_, 0) => 2,
-        _ if has_room && out.dtype.is_half() && in_runs(8) => IN_REGISTERS,
-        _ if in_runs(2) => 3,
-        _ => 4,
+        _ if out.input == Input::None => InputForm::Absent,
+        (0, _) => InputForm::ByColumn,
+        (_, 0) => InputForm::ByRow,
+        _ if has_room && out.dtype.is_half() && in_runs(8) => InputForm::InRegisters,
+        _ if in_runs(2) => InputForm::InPairs,
+        _ => InputForm::Strided,
     }
 }
 
@@ -103,7 +111,7 @@ pub(super) struct Multiply {
     dtype: DType,
     /// Only what no panel changes counts: the types, the parts of the epilogue and the alignment.
     out: Output,
-    input_form: u64,
+    input_form: InputForm,
     /// `ONE_RUN` of `results.cuh`.
     one_run: bool,
     /// Bytes of a line of the boxes that TMA stores, or zero for ordinary stores.
@@ -131,7 +139,10 @@ impl Multiply {
 
     /// Whether the input is a matrix that delays a tile. A lone team hides one that it loads before the sums.
     pub(super) fn awaits_input(&self) -> bool {
-        self.input_form >= 3 && (self.input_form != IN_REGISTERS || self.config.teams > 1)
+        match self.input_form {
+            InputForm::InRegisters => self.config.teams > 1,
+            form => matches!(form, InputForm::InPairs | InputForm::Strided),
+        }
     }
 
     /// Bytes of a line of A's and of B's boxes.
@@ -156,7 +167,7 @@ impl Multiply {
             ("STAGING", self.room.staging),
             ("A_MN", self.feeds[0].mn_major.into()),
             ("B_MN", self.feeds[1].mn_major.into()),
-            ("INPUT_FORM", self.input_form),
+            ("INPUT_FORM", self.input_form as u64),
             ("ONE_RUN", self.one_run.into()),
             ("OUT_ALIGNED", (self.out.layout.line_align(self.out.dtype) == 16).into()),
         ];

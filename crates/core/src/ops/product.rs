@@ -215,6 +215,12 @@ impl Product {
         self.a.indirect | self.b.indirect | self.out.layout.indirect | self.out.input_layout.indirect != 0
     }
 
+    /// Whether the output has several rows, and its elements are nearer to each other down a column than along a row.
+    #[inline]
+    pub const fn is_column_major(&self) -> bool {
+        self.m > 1 && (self.n == 1 || self.out.layout.row.unsigned_abs() < self.out.layout.col.unsigned_abs())
+    }
+
     /// This product, with no operand better aligned than in `limit`.
     #[inline]
     pub fn aligned_like(mut self, limit: &Self) -> Self {

@@ -72,17 +72,12 @@ fn complete_all_but_a(product: &mut Product) {
     }
 }
 
-#[inline]
-fn is_column_major(Product { m, n, out, .. }: &Product) -> bool {
-    *m > 1 && (*n == 1 || out.layout.row.unsigned_abs() < out.layout.col.unsigned_abs())
-}
-
 impl Validated<'_> {
     /// Returns whether A and B have changed places.
     #[inline(always)]
     pub(super) fn normalise_dense(&mut self) -> bool {
         let product = &self.problem.product;
-        let transposed = (product.count() > 1 || is_column_major(product)) && self.fold_and_turn();
+        let transposed = (product.count() > 1 || product.is_column_major()) && self.fold_and_turn();
         let product = &mut self.problem.product;
         complete(&mut product.a, product.m, product.k);
         complete_all_but_a(product);
@@ -94,7 +89,7 @@ impl Validated<'_> {
         merge_batch_axes(product, true);
         fold_batch_into_rows(product);
         // Folding a batch into a single row can make the output column-major again.
-        while is_column_major(product) {
+        while product.is_column_major() {
             (*product, self.args) = (product.transposed(), self.args.transposed());
             transposed = !transposed;
             fold_batch_into_rows(product);

@@ -65,7 +65,7 @@ pub(super) fn read(text: &str) -> Result<Vec<Row>, String> {
         format!("no header with columns such as m, n and k, or sets and queries, is in its first {HEADER_SEARCH} rows")
     })?;
     check_header(&names).map_err(|cause| format!("line {first}: {cause}"))?;
-    let mut rows = Vec::new();
+    let (mut rows, mut commented) = (Vec::new(), Vec::new());
     for (line, record) in records(text, separator).skip_while(|(line, _)| *line < first) {
         let at_line = |cause| format!("line {line}: {cause}");
         // Files that were joined end to end have a header each.
@@ -74,12 +74,27 @@ pub(super) fn read(text: &str) -> Result<Vec<Row>, String> {
                 check_header(&again).map_err(at_line)?;
                 names = again;
             }
-        } else if !record[0].starts_with('#') {
-            rows.extend(Cells::new(&names, &record, separator).and_then(|cells| cells.row()).map_err(at_line)?);
+        } else {
+            let row = Cells::new(&names, &record, separator).and_then(|cells| cells.row());
+            // Quotes keep a suite such as "#1", unless they hold a remark that a spreadsheet has quoted.
+            let is_quoted =
+                record.position().is_some_and(|at| text[at.byte() as usize..].trim_start().starts_with('"'));
+            match (record[0].starts_with('#'), row) {
+                (true, Ok(Some(_))) if !is_quoted => commented.push(line),
+                (true, Err(_)) => {}
+                (_, row) => rows.extend(row.map_err(at_line)?),
+            }
         }
         if rows.len() > MAX_ROWS {
             return Err(format!("it has more than the limit of {MAX_ROWS} rows"));
         }
+    }
+    if let [line, others @ ..] = &commented[..] {
+        environment::warn(format_args!(
+            "line {line} of a workload and {} more start with `#`, so their problems are left out; \
+             to keep one, put its first cell in double quotes",
+            others.len()
+        ));
     }
     if rows.is_empty() { Err(format!("there are no rows below the header in line {first}")) } else { Ok(rows) }
 }

@@ -56,6 +56,15 @@ fn spreadsheets_forms_give_the_same_rows() {
 }
 
 #[test]
+fn quotes_keep_a_suite_that_looks_like_a_comment() {
+    for ending in ["\n", "\r\n\r\n", "\r"] {
+        let text = (CLEAN.replace("vit", "\"#1\"") + "\"# done, for now\"\n").replace('\n', ending);
+        let rows = workload::parse(text.as_bytes()).unwrap();
+        assert_eq!(Vec::from_iter(rows.iter().map(|row| &*row.suite)), ["#1"; 2]);
+    }
+}
+
+#[test]
 fn grouped_digits_have_their_value() {
     for (text, value) in [("\"8,000\"", 8000), ("8.000.000", 8_000_000), ("\"1,024.000\"", 1024), ("8E+06", 8_000_000)]
     {
