@@ -46,12 +46,20 @@ def on_gpu() -> bool:
     return bool(torch.get_default_device().type == "cuda")
 
 
+def await_quiet() -> None:
+    """Waits, for up to a second, until the threads that spin after a library's last call have stopped."""
+    for _ in range(100):
+        used = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - used < 0.002:
+            return
+
+
 def timer(calls: Calls) -> Callable[[], float]:
     """Gives the microseconds of one call: from a graph's replay on a GPU, else from the host's clock."""
 
     def on_host() -> float:
-        # Another library's threads spin for a while after its last call.
-        time.sleep(0.05)
+        await_quiet()
         count = max(1, int(0.02 / timeit.timeit(calls[0], number=1)))
         return statistics.median(timeit.repeat(calls[0], number=1, repeat=count)) * 1e6
 

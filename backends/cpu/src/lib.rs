@@ -17,6 +17,7 @@ use std::{ffi::CStr, ops::Range};
 use memory::HostMemory;
 use polygemm_core::{Backend, DeviceInfo, Handle, Registry, Result};
 use processor::PROCESSOR;
+pub use threads::{Lender, with_lent_threads};
 
 /// The host's processors, as one device.
 pub struct Cpu;

@@ -3,6 +3,7 @@
 //! `cargo test -p polygemm-cpu --features loom --test loom`
 
 #[path = "../src/threads/team.rs"]
+#[allow(dead_code, reason = "lent threads bring their own hand-over")]
 mod team;
 
 /// Loom's versions of what the team uses. Spinning gives up at once, so that every wait can sleep.
@@ -40,7 +41,7 @@ fn model(helpers: usize, jobs: usize, preemptions: usize) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(preemptions);
     builder.check(move || {
-        let (mut team, stop, mut handles) = (Team::new(), Arc::new(AtomicBool::new(false)), Vec::new());
+        let (mut team, stop, mut handles) = (Team::new(1), Arc::new(AtomicBool::new(false)), Vec::new());
         for _ in 0..helpers {
             let (seat, member, stop) = (Seat::leak(), team.len(), stop.clone());
             let handle = loom::thread::spawn(move || {

@@ -29,6 +29,7 @@ class Library:
     has_buffer = False
     immutable = False
     allocate: Any = None
+    openmp_user: str | None = None
 
     def namespace(self, array: Any) -> Any:
         """The module with the library's functions."""
@@ -134,6 +135,7 @@ class Torch(Library):
     def __init__(self) -> None:
         self.module = torch = importlib.import_module("torch")
         self.types = {short: getattr(torch, long) for short, long in TYPE_NAMES.items()}
+        self.openmp_user = torch._C.__file__ if torch.backends.openmp.is_available() else None
         self.is_grad_enabled = torch.is_grad_enabled
         # Autograd must learn that an output was overwritten, in case a backward pass needs its old value.
         self.increment_version = torch.autograd.graph.increment_version

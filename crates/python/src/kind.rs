@@ -1,5 +1,7 @@
 //! What is known of each Python type of array. It is worked out once, by `polygemm/_kinds.py`.
 
+use std::path::PathBuf;
+
 use parking_lot::Mutex;
 use pyo3::{
     intern,
@@ -10,6 +12,7 @@ use pyo3::{
 use crate::{
     dlpack::{Exchange, MAJOR},
     error::bad_type,
+    openmp::OpenMp,
 };
 
 /// One type of array.
@@ -21,6 +24,8 @@ pub(crate) struct Kind {
     pub(crate) exchange: Option<&'static Exchange>,
     /// The library's function from a shape and a type to a new array, if it needs no device.
     pub(crate) allocate: Option<Py<PyAny>>,
+    /// The threads of the library's own ops on the CPU.
+    pub(crate) threads: Option<OpenMp>,
     pub(crate) is_torch: bool,
     /// Whether its arrays are always in host memory.
     pub(crate) on_host: bool,
@@ -61,6 +66,10 @@ impl Kind {
         let kind = Box::leak(Box::new(Self {
             class: class.unbind(),
             allocate: library.getattr("allocate")?.extract()?,
+            threads: library
+                .getattr("openmp_user")?
+                .extract::<Option<PathBuf>>()?
+                .and_then(|path| OpenMp::behind(&path)),
             library: library.unbind(),
             exchange,
             is_torch: is_torch?,

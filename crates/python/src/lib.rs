@@ -10,6 +10,7 @@ mod dlpack;
 mod error;
 mod kind;
 mod lookup;
+mod openmp;
 mod product;
 mod target;
 
@@ -48,4 +49,10 @@ mod _native {
     #[pymodule_export]
     #[allow(non_upper_case_globals, reason = "Python's name")]
     const __version__: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn start(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        crate::openmp::watch_forks();
+        Ok(())
+    }
 }

@@ -205,10 +205,13 @@ impl<'py> Operands<'py> {
             .current
             .as_ref()
             .filter(|(_, library, _)| arrays.clone().all(|array| array.kind.library.is(library)));
-        let waits = owner.is_none();
+        let (waits, threads) = (owner.is_none(), self.lead.kind.threads.as_ref());
+        let run =
+            || work(stream).and_then(|result| if waits { stream.synchronize().map(|()| result) } else { Ok(result) });
         let result = py
-            .detach(|| {
-                work(stream).and_then(|result| if waits { stream.synchronize().map(|()| result) } else { Ok(result) })
+            .detach(|| match threads {
+                Some(threads) => threads.lend(run),
+                None => run(),
             })
             .raise()?;
         if let Some(written) = written.filter(|written| written.kind.is_torch && !written.is_new) {

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import polygemm
+import pytest
 from conftest import python
 
 
@@ -36,6 +37,28 @@ if (child := os.fork()) == 0:
     os._exit(0 if right() else 1)
 assert os.waitpid(child, 0)[1] == 0 and right()
 """,
+    )
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("early", ["import polygemm", "pass"])
+def test_tensors_use_pytorchs_threads_but_not_after_a_fork(early):
+    done = python(
+        "-c",
+        f"""
+import os, pathlib, torch
+{early}
+def threads_started():
+    import polygemm
+    assert polygemm.gemm(a, a)[-1, -1].item() == 300
+    return any(path.read_text().startswith('polygemm-') for path in pathlib.Path('/proc/self/task').glob('*/comm'))
+a = torch.ones(300, 300)
+assert (a @ a).sum() > 0
+if (child := os.fork()) == 0:
+    os._exit(0 if threads_started() else 1)
+assert os.waitpid(child, 0)[1] == 0 and not threads_started()
+""",
+        POLYGEMM_THREADS="2",
     )
     assert done.returncode == 0, done.stderr
 

@@ -3,6 +3,9 @@
 //! Threads start at the first job that wants them, spin briefly after each job and then sleep. The child of a `fork`
 //! starts its own. A caller that finds the pool busy works alone, and takes the pool as soon as it is free.
 
+mod loan;
+#[cfg(target_os = "linux")]
+mod placement;
 pub(crate) mod scratch;
 mod team;
 
@@ -19,8 +22,9 @@ use std::{
     thread,
 };
 
+pub use loan::{Lender, with_lent_threads};
 use polygemm_core::{Error, Result};
-use team::{Seat, Team};
+use team::{Claims, Seat, Team};
 
 mod sync {
     use std::time::{Duration, Instant};
@@ -113,12 +117,16 @@ fn start_team() -> Team {
         // SAFETY: the handler only stores to atomics, so it is safe after a `fork`, however often it is registered.
         unsafe { libc::pthread_atfork(None, None, Some(forget_team)) };
     }
-    let mut team = Team::new();
+    let mut team = Team::new(1);
     while team.len() < count() {
         let (seat, member, (report, ready)) = (Seat::leak(), team.len(), mpsc::sync_channel(1));
         let spawned = thread::Builder::new().name(format!("polygemm-{member}")).spawn(move || {
             if scratch::get().is_ok() && report.send(()).is_ok() {
+                #[cfg(target_os = "linux")]
+                let mut placement = placement::Placement::default();
                 loop {
+                    #[cfg(target_os = "linux")]
+                    placement.keep_apart(member);
                     seat.serve(member);
                 }
             }
@@ -143,9 +151,16 @@ pub(crate) fn parallel_for(threads: usize, tasks: usize, task: impl Fn(usize) + 
 fn share(threads: usize, tasks: usize, task: &(dyn Fn(usize) + Sync)) {
     for first in 0..tasks {
         if let Some(turn) = Turn::take() {
-            let left = tasks - first;
+            let (left, work) = (tasks - first, |claims: Claims<'_>| claims.for_each(|index| task(first + index)));
             // SAFETY: this caller has the turn.
-            return unsafe { turn.team().run(threads.min(left), left, &|claims| claims.for_each(|i| task(first + i))) };
+            unsafe {
+                if !loan::run(threads.min(left), left, &work) {
+                    #[cfg(target_os = "linux")]
+                    placement::report(0);
+                    turn.team().run(threads.min(left), left, &work);
+                }
+            }
+            return;
         }
         task(first);
     }
@@ -170,6 +185,27 @@ mod tests {
                 scope.spawn(|| assert!((0..300).all(runs_each_task_once)));
             }
         });
+    }
+
+    #[test]
+    fn lent_threads_do_each_task_once_however_many_they_are() {
+        struct Scoped(usize);
+        impl Lender for Scoped {
+            fn broadcast(&self, job: &(dyn Fn(usize) + Sync)) {
+                thread::scope(|scope| (0..self.0).for_each(|member| _ = scope.spawn(move || job(member))));
+            }
+        }
+        for lender in [0, 1, 2, count() + 3].map(Scoped) {
+            // SAFETY: the lender's threads do nothing else.
+            unsafe {
+                with_lent_threads(&lender, || {
+                    assert!((0..40).all(runs_each_task_once));
+                    parallel_for(count(), 64, |_| {
+                        assert!(!thread::current().name().is_some_and(|name| name.starts_with("polygemm-")))
+                    });
+                });
+            }
+        }
     }
 
     #[test]

@@ -34,7 +34,7 @@ struct Job<'a> {
     panicked: AtomicBool,
 }
 
-/// The seats, and the thread behind each but the first.
+/// The seats, and the thread behind each but the first. A team for lent threads has only the seats.
 pub(crate) struct Team {
     seats: Vec<&'static Seat>,
     threads: Vec<Thread>,
@@ -73,9 +73,7 @@ impl Iterator for Claims<'_> {
 impl Job<'_> {
     fn take_part(&self, member: usize) {
         // Waking is a system call, so the members wake each other in a tree.
-        for child in (2 * member + 1..self.members).take(2) {
-            self.team.threads[child - 1].unpark();
-        }
+        self.team.threads.iter().take(self.members - 1).skip(2 * member).take(2).for_each(Thread::unpark);
         let claims = Claims { job: self, share: member, shares_left: self.members };
         if catch_unwind(AssertUnwindSafe(|| (self.work)(claims))).is_err() {
             self.panicked.store(true, Relaxed);
@@ -104,9 +102,9 @@ impl Seat {
 }
 
 impl Team {
-    /// A team of only the caller.
-    pub(crate) fn new() -> Self {
-        Self { seats: vec![Seat::leak()], threads: Vec::new() }
+    /// A team with so many seats, and no threads yet.
+    pub(crate) fn new(seats: usize) -> Self {
+        Self { seats: (0..seats).map(|_| Seat::leak()).collect(), threads: Vec::new() }
     }
 
     /// The number of members, which is also the number that the next one gets.
@@ -120,19 +118,48 @@ impl Team {
         self.threads.push(thread);
     }
 
+    /// Shares out `0..tasks` among up to `members` seats.
+    fn deal<'a>(&'a self, members: usize, tasks: usize, work: &'a (dyn Fn(Claims<'_>) + Sync)) -> Job<'a> {
+        let members = members.clamp(1, self.len());
+        let start = |member: usize| tasks / members * member + (tasks % members).min(member);
+        for (member, Seat { share: Apart([next, end]), .. }) in self.seats[..members].iter().enumerate() {
+            next.store(start(member), Relaxed);
+            end.store(start(member + 1), Relaxed);
+        }
+        Job { team: self, members, work, panicked: AtomicBool::new(false) }
+    }
+
+    /// As [`run`](Self::run), on threads that `broadcast` has each call a function with its number.
+    ///
+    /// # Safety
+    ///
+    /// As for `run`.
+    pub(crate) unsafe fn run_lent(
+        &self,
+        members: usize,
+        tasks: usize,
+        work: &(dyn Fn(Claims<'_>) + Sync),
+        broadcast: impl FnOnce(&(dyn Fn(usize) + Sync)),
+    ) {
+        let job = self.deal(members, tasks, work);
+        broadcast(&|member| {
+            if member < job.members {
+                job.take_part(member);
+            }
+        });
+        // Nothing is left, unless no thread took part.
+        job.take_part(0);
+        assert!(!job.panicked.load(Relaxed), "a task panicked");
+    }
+
     /// Runs `work` on up to `members` threads, whose claims together hold each of `0..tasks` once.
     ///
     /// # Safety
     ///
-    /// No other `run` of this team is in progress.
+    /// No other run of this team is in progress.
     pub(crate) unsafe fn run(&self, members: usize, tasks: usize, work: &(dyn Fn(Claims<'_>) + Sync)) {
-        let seats = &self.seats[..members.clamp(1, self.len())];
-        let job = Job { team: self, members: seats.len(), work, panicked: AtomicBool::new(false) };
-        let start = |member: usize| tasks / seats.len() * member + (tasks % seats.len()).min(member);
-        for (member, Seat { share: Apart([next, end]), .. }) in seats.iter().enumerate() {
-            next.store(start(member), Relaxed);
-            end.store(start(member + 1), Relaxed);
-        }
+        let job = self.deal(members, tasks, work);
+        let seats = &self.seats[..job.members];
         // Last to first, so that whoever wakes a member has seen to it that its offer is there.
         for Seat { offer: Apart((state, offered)), .. } in seats[1..].iter().rev() {
             offered.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
