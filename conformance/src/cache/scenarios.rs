@@ -106,6 +106,25 @@ pub(crate) fn overfull_set(session: &Session<'_>) -> Result<(), Fault> {
     Ok(())
 }
 
+/// A lookup finds the few keys among long stretches of skipped ones, as tables that are not cached give.
+pub(crate) fn skipped_stretches(session: &Session<'_>) -> Result<(), Fault> {
+    const LEN: usize = 100_001;
+    let stream = session.stream;
+    let (mut cache, mut model) =
+        (EmbeddingCache::owning(stream, pinned_table(stream)?, DIM, CONFIG)?, Model::new(CONFIG));
+    let mut keys = vec![-1; LEN];
+    [(1 << 15) - 1, 1 << 16, LEN - 1].into_iter().zip(7..).for_each(|(place, key)| keys[place] = key);
+    let (uploaded, mut slots) = (stream.upload(&keys)?, stream.zeros::<i32>(LEN)?);
+    let given = MatRef::new(&uploaded, [LEN])?;
+    cache.prefetch(given).run(stream)?;
+    model.prefetch(&keys);
+    cache.lookup(given, MatMut::new(&mut slots, [LEN])?).run(stream)?;
+    let expected = keys.iter().map(|&key| model.slot(key).map_or(-1, |slot| slot as i32));
+    let wrong = stream.download(&slots)?.into_iter().zip(expected).position(|(found, expected)| found != expected);
+    require!(wrong.is_none(), "the slot at position {} is wrong", wrong.unwrap_or_default());
+    Ok(())
+}
+
 /// Keys that differ only above 32 bits are told apart, and written back to their own rows.
 pub(crate) fn long_keys(session: &Session<'_>) -> Result<(), Fault> {
     const KEYS: [i64; 2] = [5, (1 << 32) + 5];

@@ -46,6 +46,7 @@ pub(super) fn add(suite: &mut Suite) {
     }
     let mut scenarios: Vec<(_, Body)> = vec![
         ("a set with more misses than ways", scenarios::overfull_set),
+        ("long stretches of skipped keys", scenarios::skipped_stretches),
         ("prefetches on a second stream", scenarios::two_streams),
         ("a graph that outlives its cache", scenarios::graph),
     ];

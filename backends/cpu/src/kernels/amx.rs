@@ -119,7 +119,7 @@ pub(super) unsafe fn tile<M: Mac, const DOWN: usize, const ACROSS: usize>(sweep:
     for _ in 0..run.count {
         let starts_from_carry = is_whole && !at.carry.is_null();
         let soon = if starts_from_carry { at.advanced(run.step, 1) } else { at };
-        prefetch_sums(sweep, run, soon, ACROSS * LINE);
+        prefetch_sums(sweep, run.rows, soon, ACROSS * LINE);
         // SAFETY: the caller keeps the contract of `TileKernel`, and each row of `sums` is written before it is read.
         unsafe {
             if starts_from_carry {

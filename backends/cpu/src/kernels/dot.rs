@@ -8,7 +8,7 @@ use super::{
     sweep::{Run, Sweep},
     tile::{clamped, store, unroll},
 };
-use crate::simd::{Isa, opaque, prefetch};
+use crate::simd::{Isa, LINE, opaque, prefetch};
 
 /// A [`TileKernel`](super::TileKernel) for up to `ROWS` rows of exactly `COLS` sums. `COLS` is at most 4, and fits in a vector.
 ///
@@ -18,20 +18,29 @@ pub(super) unsafe fn dot<M: Mac, S: Element, const ROWS: usize, const COLS: usiz
     let lines = (clamped::<ROWS>(run.rows, sweep.down.a), clamped::<COLS>(COLS, sweep.b_step));
     let terms = M::Isa::BYTES / size_of::<M::Sum>() * M::TERMS;
     let (whole, rest, bytes) = (sweep.depth / terms, sweep.depth % terms, terms * size_of::<S>());
+    // A prefetch takes the place of a load, so two steps in one line share theirs.
+    let turns = if bytes < LINE { 2 } else { 1 };
     let mut at = run.first;
     for _ in 0..run.count {
         // SAFETY: the caller keeps the contract of `TileKernel`.
         unsafe {
             let mut sums = Sums::<M, ROWS, COLS>([[M::Isa::zero(); COLS]; ROWS], [M::Isa::zero(); ROWS]);
             for (mut a, mut b) in sweep.starts(at) {
-                for _ in 0..whole {
+                for _ in 0..whole / turns {
                     // Setting up a running address for each row would take as long as a short sum does.
                     (a, b) = (opaque(a), opaque(b));
-                    sums.add::<S>(a, b, sweep.a_ahead, &lines, terms);
+                    sums.add::<S>(a, b, Some(sweep.a_ahead), &lines, terms);
+                    if turns == 2 {
+                        sums.add::<S>(a.add(bytes), b.add(bytes), None, &lines, terms);
+                    }
+                    (a, b) = (a.add(turns * bytes), b.add(turns * bytes));
+                }
+                if whole % turns == 1 {
+                    sums.add::<S>(a, b, Some(sweep.a_ahead), &lines, terms);
                     (a, b) = (a.add(bytes), b.add(bytes));
                 }
                 if rest > 0 {
-                    sums.add::<S>(a, b, sweep.a_ahead, &lines, rest);
+                    sums.add::<S>(a, b, Some(sweep.a_ahead), &lines, rest);
                 }
             }
             let totals = sums.totals();
@@ -76,11 +85,11 @@ impl<M: Mac, const ROWS: usize, const COLS: usize> Sums<M, ROWS, COLS> {
         &mut self,
         a: *const u8,
         b: *const u8,
-        ahead: isize,
+        ahead: Option<isize>,
         (rows, cols): &([isize; ROWS], [isize; COLS]),
         terms: usize,
     ) {
-        let (Self(sums, excess), next) = (self, opaque(a.wrapping_offset(ahead)));
+        let (Self(sums, excess), next) = (self, ahead.map(|ahead| opaque(a.wrapping_offset(ahead))));
         // SAFETY: the caller passes `terms` elements of each row and column.
         unsafe {
             let bias = M::Isa::splat(if M::BIASED { BIAS } else { 0 });
@@ -88,7 +97,9 @@ impl<M: Mac, const ROWS: usize, const COLS: usize> Sums<M, ROWS, COLS> {
             unroll!(j < COLS => columns[j] = M::Isa::xor(load_terms::<M, S>(b.offset(cols[j]), terms), bias));
             unroll!(i < ROWS => {
                 let row = load_terms::<M, S>(a.offset(rows[i]), terms);
-                prefetch::<false>(next.wrapping_offset(rows[i]));
+                if let Some(next) = next {
+                    prefetch::<false>(next.wrapping_offset(rows[i]));
+                }
                 unroll!(j < COLS => sums[i][j] = M::mac(sums[i][j], row, columns[j]));
                 if M::BIASED {
                     excess[i] = M::mac(excess[i], row, bias);

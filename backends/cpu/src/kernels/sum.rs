@@ -1,6 +1,6 @@
 //! The microkernel's loops over the terms of a tile.
 
-use std::mem::transmute_copy;
+use std::{mem::transmute_copy, ptr};
 
 use super::{
     mac::{Mac, Vector},
@@ -120,6 +120,36 @@ impl<const ROWS: usize> Summing<'_, ROWS> {
         if self.looks_ahead {
             let next = a.wrapping_offset(self.sweep.a_ahead);
             unroll!(i < ROWS => prefetch::<true>(next.wrapping_offset(self.rows[i])));
+        }
+    }
+
+    /// The same for all lines of a short segment whose words are contiguous.
+    #[inline(always)]
+    pub(super) fn start_lines(&self, a: *const u8) {
+        let bytes = if self.sweep.a_step <= 8 { self.sweep.depth as isize * self.sweep.a_step } else { 0 };
+        (0..bytes).step_by(LINE).for_each(|offset| self.start_line(a.wrapping_offset(offset)));
+    }
+
+    /// Adds the segment that starts at `at`, with a B that is in the cache.
+    #[inline(always)]
+    pub(super) unsafe fn add_short<M: Mac, const VECTORS: usize>(
+        &self,
+        sums: &mut Sums<M, ROWS, VECTORS>,
+        at: Places<*mut u8>,
+    ) {
+        const TURNS: usize = 4;
+        let (sweep, word) = (self.sweep, size_of::<M::Sum>() as isize);
+        let contiguous = Summing { sweep: &Sweep { a_step: word, ..*sweep }, ..*self };
+        let (mut from, mut left) = (Cursor { a: at.a, b: at.b, copy: ptr::null_mut() }, sweep.depth);
+        // SAFETY: see the type.
+        unsafe {
+            while sweep.a_step == word && left >= TURNS {
+                (from.a, left) = (opaque(from.a), left - TURNS);
+                unroll!(_step < TURNS => {
+                    from = contiguous.add_words::<M, VECTORS, CACHED>(sums, Cursor { b: opaque(from.b), ..from }, 1);
+                });
+            }
+            self.add_words::<M, VECTORS, CACHED>(sums, from, left);
         }
     }
 

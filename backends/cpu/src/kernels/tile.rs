@@ -11,6 +11,9 @@ use super::{
 };
 use crate::simd::{Isa, LINE, prefetch};
 
+/// The most words of a segment that counts as short.
+const SHORT: usize = 128;
+
 /// Repeats a statement for each index below a constant, so that arrays of vectors stay in registers.
 ///
 /// The constant is at most 8, or 16 if it is one of `Self`'s.
@@ -52,6 +55,11 @@ pub(super) unsafe fn tile<M: Mac, const ROWS: usize, const VECTORS: usize>(sweep
                 _ => bare_tiles::<M, ROWS, LINE>(sweep, run, &rows),
             };
         }
+        let is_whole = run.rows == ROWS && last_bytes == M::Isa::BYTES;
+        let is_short = sweep.segments.len() == 1 && sweep.depth <= SHORT && sweep.b_ahead == 0 && run.copy.is_null();
+        if const { VECTORS > 1 && ROWS * VECTORS >= M::CHAINS && M::TERMS == 1 && !M::WIDENS } && is_whole && is_short {
+            return short_tiles::<M, ROWS, VECTORS>(sweep, run);
+        }
         let mut start = [M::Isa::zero(); ROWS];
         for index in 0..run.count {
             let has_new_rows = index == 0 || run.step.a != 0;
@@ -62,7 +70,7 @@ pub(super) unsafe fn tile<M: Mac, const ROWS: usize, const VECTORS: usize>(sweep
             let mut sums = [[M::Isa::zero(); VECTORS]; ROWS];
             unroll!(i < ROWS => sums[i] = [start[i]; VECTORS]);
             if VECTORS > 1 && sweep.depth * sweep.segments.len() >= 32 {
-                prefetch_sums(sweep, run, at, VECTORS * M::Isa::BYTES);
+                prefetch_sums(sweep, run.rows, at, VECTORS * M::Isa::BYTES);
             }
             let is_across = sweep.down.a == size_of::<M::Sum>() as isize && run.rows == ROWS;
             let summing = Summing { sweep, rows: &rows, last_bytes, looks_ahead, is_across };
@@ -76,7 +84,7 @@ pub(super) unsafe fn tile<M: Mac, const ROWS: usize, const VECTORS: usize>(sweep
             } else {
                 summing.add::<M, VECTORS, CACHED>(&mut sums, at, run.copy);
             }
-            if VECTORS > 1 && run.rows == ROWS && last_bytes == M::Isa::BYTES {
+            if VECTORS > 1 && is_whole {
                 store::<M, ROWS, VECTORS>(sums, sweep, at, ROWS, M::Isa::BYTES);
             } else {
                 store::<M, ROWS, VECTORS>(sums, sweep, at, run.rows, last_bytes);
@@ -112,12 +120,36 @@ unsafe fn bare_tiles<M: Mac, const ROWS: usize, const MOST: usize>(
     }
 }
 
+/// Whole tiles of one short segment, whose B is in the cache. Choosing a loop for each would take a fifth of their time.
+#[inline(always)]
+unsafe fn short_tiles<M: Mac, const ROWS: usize, const VECTORS: usize>(sweep: &Sweep<'_>, run: &Run<'_>) {
+    let (sweep, step, rows) = (&{ *sweep }, *run.step, &clamped::<ROWS>(ROWS, sweep.down.a));
+    let summing = Summing { sweep, rows, last_bytes: M::Isa::BYTES, looks_ahead: sweep.a_ahead != 0, is_across: false };
+    let (a, b) = sweep.starts(run.first).next().expect("there is one");
+    let mut at = Places { a: a.cast_mut(), b: b.cast_mut(), ..run.first };
+    for index in 0..run.count {
+        // SAFETY: the caller keeps the contract of `TileKernel`.
+        unsafe {
+            let mut sums = [[M::Isa::zero(); VECTORS]; ROWS];
+            if index == 0 || step.a != 0 {
+                summing.start_lines(at.a);
+            }
+            if sweep.depth >= 32 {
+                prefetch_sums(sweep, ROWS, at, VECTORS * M::Isa::BYTES);
+            }
+            summing.add_short::<M, VECTORS>(&mut sums, at);
+            store::<M, ROWS, VECTORS>(sums, sweep, at, ROWS, M::Isa::BYTES);
+        }
+        at = at.advanced(&step, 1);
+    }
+}
+
 /// Asks for the lines that a tile ends with, so that they arrive while it sums.
 #[inline(always)]
-pub(super) fn prefetch_sums(sweep: &Sweep<'_>, run: &Run<'_>, at: Places<*mut u8>, bytes: usize) {
+pub(super) fn prefetch_sums(sweep: &Sweep<'_>, rows: usize, at: Places<*mut u8>, bytes: usize) {
     // A carry that is absent, or the same for every row, is not what a tile would wait for.
     let (mut line, step) = if sweep.down.carry == 0 { (at.out, sweep.down.out) } else { (at.carry, sweep.down.carry) };
-    for _ in 0..run.rows {
+    for _ in 0..rows {
         // Where the row starts inside a line, the tile to its left has fetched that one.
         for offset in (0..bytes).rev().step_by(LINE) {
             prefetch::<false>(line.wrapping_add(offset));
