@@ -63,8 +63,8 @@ class Bsr(_native.Bsr):
         if len(shape) != 2 or min(rows, cols) < 1 or shape[0] % rows or shape[1] % cols:
             raise ValueError(f"`dense` has shape {shape}, which is no whole number of blocks of {(rows, cols)}")
         grid = dense.reshape(shape[0] // rows, rows, shape[1] // cols, cols)
-        present = grid.any(1).any(2)
-        block_rows, block_cols = library_of(type(dense)).namespace(dense).where(present)
+        library = library_of(type(dense))
+        block_rows, block_cols = library.namespace(dense).where(library.occupied(grid))
         # Indexing may keep the source's order of axes, and the fastest kernels want packed values.
         values = grid.swapaxes(1, 2)[block_rows, block_cols].reshape(-1).reshape(-1, rows, cols)
         return cls(cls._starts(block_rows, shape[0] // rows), block_cols, values, shape)

@@ -48,6 +48,10 @@ class Library:
         except TypeError:  # The library predates DLPack 1.0.
             return array.__dlpack__(stream=stream)
 
+    def occupied(self, grid: Any) -> Any:
+        """Which blocks hold anything but zeros, in an array of `[block rows, rows, block columns, columns]`."""
+        return grid.any(1).any(2)
+
     def stream_handle(self, ordinal: int) -> int | None:
         """The handle of the current stream of a GPU, if the library has one."""
         return None
@@ -151,6 +155,10 @@ class Torch(Library):
         if stream is None:
             return self.module.utils.dlpack.to_dlpack(array)
         return super().export(array.detach(), stream)
+
+    def occupied(self, grid: Any) -> Any:
+        # On the CPU, `any` takes three times as long as the maximum of bytes does.
+        return grid.bool().view(self.module.uint8).amax(1).any(2) if grid.is_cpu else super().occupied(grid)
 
     def stream(self, ordinal: int) -> Any:
         return self.module.cuda.current_stream(ordinal)

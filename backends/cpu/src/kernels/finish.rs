@@ -87,9 +87,18 @@ unsafe fn combine<I: Isa, T: Element>(epilogue: &Epilogue, sums: Matrix, rows: u
     let Epilogue { out, input, right, .. } = *epilogue;
     let is_line_of = |matrix: Matrix, dtype| matrix.at.is_null() || matrix.is_line_of(dtype);
     let is_usual = |dtype| out.is_line_of(dtype) && is_line_of(right, T::DTYPE);
+    let only_converts = [input, right, epilogue.left].iter().all(|matrix| matrix.at.is_null())
+        && (epilogue.alpha, epilogue.activation, sums.dtype) == (1.0, Activation::None, DType::F32);
     let input_type = if input.at.is_null() { out.dtype } else { input.dtype };
     // SAFETY: the caller keeps the contract of `Finisher`.
     unsafe {
+        if T::DTYPE == DType::F32 && only_converts {
+            if out.is_line_of(DType::F16) {
+                return convert::<I, f16>(out, sums, rows, cols);
+            } else if out.is_line_of(DType::Bf16) {
+                return convert::<I, bf16>(out, sums, rows, cols);
+            }
+        }
         macro_rules! usual {
             ($($out:expr, $input:expr;)*) => {$(
                 let is_possible = const { matches!(T::DTYPE, DType::F32) || $input.size() > 2 };
@@ -107,6 +116,30 @@ unsafe fn combine<I: Isa, T: Element>(epilogue: &Epilogue, sums: Matrix, rows: u
             T::DTYPE, DType::Bf16;
         }
         combine_rows::<I, T, false>(epilogue, sums, rows, cols);
+    }
+}
+
+/// Rounds sums of f32 to contiguous rows of `O`.
+#[inline(always)]
+unsafe fn convert<I: Isa, O: Element>(out: Matrix, sums: Matrix, rows: usize, cols: usize) {
+    let (lanes, size) = (I::BYTES / 4, size_of::<O>());
+    let is_gapless = [out.row, sums.row] == [size, 4].map(|size| (size * cols) as isize);
+    let ahead = if is_gapless { 2048 } else { (1024 / cols).clamp(1, 16) as isize * out.row };
+    let (rows, cols) = if is_gapless { (1, rows * cols) } else { (rows, cols) };
+    for row in 0..rows {
+        let (to, from) = (out.from(row, 0).at, sums.from(row, 0).at);
+        // SAFETY: the caller keeps the contract of `Finisher`.
+        unsafe {
+            if cols < lanes {
+                I::narrow::<O>(to, I::load_words(from, 4 * cols), cols);
+                continue;
+            }
+            // The last vector overlaps the one before it.
+            for col in (0..cols).step_by(lanes).map(|col| col.min(cols - lanes)) {
+                prefetch::<false>(to.add(size * col).wrapping_offset(ahead));
+                I::narrow::<O>(to.add(size * col), I::load(from.add(4 * col)), lanes);
+            }
+        }
     }
 }
 

@@ -41,6 +41,26 @@ pub(crate) struct Pack {
     pub(crate) to_next: usize,
 }
 
+impl Pack {
+    /// The same job along as few lines as can be, where `terms` elements are packed into `word` bytes.
+    ///
+    /// Contiguous rows of whole words are one long line, and so are such matrices when they follow each other.
+    #[inline(always)]
+    fn joined(mut self, terms: usize, word: usize) -> Self {
+        let size = self.from.dtype.size();
+        let follows = |job: &Self, from: isize, to: usize| {
+            job.depth == job.words * terms && from == (job.depth * size) as isize && to == job.words * word
+        };
+        if self.from.col == size as isize && follows(&self, self.from.row, self.to_row) {
+            (self.depth, self.words, self.lines) = (self.depth * self.lines, self.words * self.lines, 1);
+            if follows(&self, self.from_next, self.to_next) {
+                (self.depth, self.words, self.count) = (self.depth * self.count, self.words * self.count, 1);
+            }
+        }
+        self
+    }
+}
+
 /// Packs matrices.
 ///
 /// # Safety
@@ -75,7 +95,7 @@ pub(super) unsafe fn pack<M: Mac, S: Element, const ACROSS: bool>(job: &Pack) {
             (true, true, false) => Packing::<M, S, true, true>(*job, PhantomData).run(),
             (true, ..) => Packing::<M, S, false, true>(*job, PhantomData).run(),
             (false, false, true) => Packing::<M, S, false, false>(*job, PhantomData).run(),
-            (false, ..) => Packing::<M, S, true, false>(*job, PhantomData).run(),
+            (false, ..) => Packing::<M, S, true, false>(job.joined(M::TERMS, size_of::<M::Sum>()), PhantomData).run(),
         }
     }
 }
@@ -179,7 +199,11 @@ impl<M: Mac, S: Element, const ALONG: bool, const ACROSS: bool> Packing<M, S, AL
         let strided = self.source().0.col != size_of::<S>() as isize;
         // About 8 KB, which is what arrives from memory in the time of one request.
         let ahead = (8192 >> (words * size_of::<M::Sum>()).max(1).ilog2()).clamp(2, 32);
+        // What lies past B's last column is never used, so a last vector may reach into the next rows, if they follow.
+        let is_gapless = ACROSS && M::TERMS == 1 && self.source().0.row == (words * size_of::<S>()) as isize;
+        let (padded, elements) = (words.next_multiple_of(Self::LANES), if is_gapless { whole_rows * words } else { 0 });
         for row in 0..rows {
+            let whole_words = if row * words + padded <= elements { padded } else { whole_words };
             let (to, mut place, mut word) = (self.0.to.wrapping_add(row * self.0.to_row), (0, 0), 0);
             // SAFETY: see the type.
             unsafe {

@@ -126,8 +126,11 @@ impl<const ROWS: usize> Summing<'_, ROWS> {
     /// The same for all lines of a short segment whose words are contiguous.
     #[inline(always)]
     pub(super) fn start_lines(&self, a: *const u8) {
-        let bytes = if self.sweep.a_step <= 8 { self.sweep.depth as isize * self.sweep.a_step } else { 0 };
-        (0..bytes).step_by(LINE).for_each(|offset| self.start_line(a.wrapping_offset(offset)));
+        let (step, mut offset) = (self.sweep.a_step as usize, 0);
+        while self.looks_ahead && step <= 8 && offset < self.sweep.depth * step {
+            self.start_line(a.wrapping_add(offset));
+            offset += LINE;
+        }
     }
 
     /// Adds the segment that starts at `at`, with a B that is in the cache.

@@ -56,8 +56,10 @@ pub(super) unsafe fn tile<M: Mac, const ROWS: usize, const VECTORS: usize>(sweep
             };
         }
         let is_whole = run.rows == ROWS && last_bytes == M::Isa::BYTES;
-        let is_short = sweep.segments.len() == 1 && sweep.depth <= SHORT && sweep.b_ahead == 0 && run.copy.is_null();
-        if const { VECTORS > 1 && ROWS * VECTORS >= M::CHAINS && M::TERMS == 1 && !M::WIDENS } && is_whole && is_short {
+        // Few sums wait for their own last steps, unless those are so few that the next tile's overlap them.
+        let most = if ROWS * VECTORS >= M::CHAINS { SHORT } else { 16 };
+        let is_short = sweep.segments.len() == 1 && sweep.depth <= most && sweep.b_ahead == 0 && run.copy.is_null();
+        if M::TERMS == 1 && (M::WIDENS || (VECTORS > 1 && ROWS * VECTORS >= M::CHAINS)) && is_whole && is_short {
             return short_tiles::<M, ROWS, VECTORS>(sweep, run);
         }
         let mut start = [M::Isa::zero(); ROWS];

@@ -16,7 +16,7 @@ use std::{ops::Range, ptr, slice, sync::Arc};
 use polygemm_core::{DType, Result, ops::ProductArgs};
 
 use super::{
-    blocking::{Blocking, Grid},
+    blocking::{Blocking, Grid, Path},
     operands::{Operands, Shared, entry},
     pattern::{DENSE, Pattern},
     shape::Shape,
@@ -334,7 +334,7 @@ impl Task<'_> {
                     at.a = self.pack_a(&mut sweep, a, rows, pass.terms.len(), cols.start == self.cols.start);
                 }
                 if blocking.by_panel {
-                    let copy = if blocking.copies_b { self.scratch } else { ptr::null_mut() };
+                    let copy = if blocking.path == Path::Panel { self.scratch } else { ptr::null_mut() };
                     tiling.cover_by_panel(&sweep, at, &right, [rows.len(), cols.len()], copy);
                 } else {
                     tiling.cover(&sweep, at, &right, [rows.len(), cols.len()]);
@@ -381,19 +381,10 @@ impl Task<'_> {
     unsafe fn pack_segments(&self, sweep: &Sweep<'_>, mut job: Pack) {
         let (engine, first) = (self.plan.blocking.tiling.engine, job.from.at);
         (job.from_next, job.to_next) = (sweep.a_block, job.lines * job.to_row);
-        // Contiguous rows of whole words are one long line, and so are such blocks when they follow each other.
-        let bytes = job.depth * engine.input.size();
-        let flat = job.from.col == engine.input.size() as isize
-            && job.from.row == bytes as isize
-            && job.depth * engine.word() == job.to_row * engine.terms;
         for run in sweep.segments.chunk_by(|a, b| a.block + 1 == b.block) {
             (job.from.at, job.count) = (first.wrapping_offset(run[0].block as isize * sweep.a_block), run.len());
-            let lines = job.lines * job.count;
-            let line = Pack { lines: 1, count: 1, depth: lines * job.depth, words: lines * job.words, ..job };
             // SAFETY: the blocks are A's, and the plan has room for them.
-            unsafe {
-                (engine.pack_along)(if flat && sweep.a_block == (job.lines * bytes) as isize { &line } else { &job })
-            };
+            unsafe { (engine.pack_along)(&job) };
             job.to = job.to.wrapping_add(run.len() * job.to_next);
         }
     }

@@ -42,6 +42,7 @@ pub(super) enum Path {
 /// The sizes of a task's blocks, and where they are in scratch memory.
 #[derive(Clone, Copy)]
 pub(super) struct Blocking {
+    pub(super) path: Path,
     pub(super) tiling: Tiling,
     /// How many of the last columns go to the dot kernels instead, and their tiling.
     pub(super) fringe: Option<(usize, Tiling)>,
@@ -50,9 +51,8 @@ pub(super) struct Blocking {
     /// Whether A is packed only to start its rows at cache lines, so that it need not be if the first row does.
     pub(super) aligns_a: bool,
     pub(super) pack_b: bool,
-    /// Whether the rows of A stay in the cache and pass one panel of B at a time, and whether that is copied.
+    /// Whether the rows of A stay in the cache and pass one panel of B at a time.
     pub(super) by_panel: bool,
-    pub(super) copies_b: bool,
     /// How many rows and columns ahead a B that is not packed is prefetched.
     pub(super) b_ahead: [usize; 2],
     /// A pass takes this many block columns, and this many terms of each.
@@ -217,6 +217,7 @@ impl Blocking {
         };
         let whole_blocks = shape.sparse && block_m <= 96;
         let mut blocking = Self {
+            path,
             tiling,
             fringe,
             outlet,
@@ -224,7 +225,6 @@ impl Blocking {
             aligns_a: readable && reloaded && row_bytes.is_multiple_of(LINE),
             pack_b,
             by_panel,
-            copies_b: path == Path::Panel,
             b_ahead: match path {
                 Path::Stream => [0, (2 * LINE / engine.input.size()).max(2 * tiling.width)],
                 _ if is_far || by_panel => [16, 0],
@@ -240,17 +240,17 @@ impl Blocking {
             scratch: Regions::default(),
             cycles: f64::INFINITY,
         };
-        blocking.choose_grid(shape, path);
+        blocking.choose_grid(shape);
         blocking.cycles.is_finite().then_some(blocking)
     }
 
     /// Tries ever finer cuts along each axis, and keeps the one that is over soonest.
-    fn choose_grid(&mut self, shape: &Shape, path: Path) {
+    fn choose_grid(&mut self, shape: &Shape) {
         let ([m, n, k], entries) = (shape.lengths(), shape.product.count() as f64);
-        let (threads, handover) = worth(entries * task_cycles(self, shape, path, [m, n, k]));
+        let (threads, handover) = worth(entries * task_cycles(self, shape, [m, n, k]));
         let widest = if shape.sparse {
             self.block_cols.min(TASK_SIDE)
-        } else if path == Path::Stream || self.by_panel {
+        } else if self.path == Path::Stream || self.by_panel {
             4 * TASK_SIDE
         } else {
             TASK_SIDE
@@ -289,7 +289,7 @@ impl Blocking {
                 let splits = k.div_ceil(terms.max(1)).max(1);
                 let grid = Grid { rows, cols, terms, splits, threads };
                 let tasks = entries * (m.div_ceil(rows) * n.div_ceil(cols) * splits) as f64;
-                let task = task_cycles(self, shape, path, [rows.min(m), cols.min(n), terms.min(k)]);
+                let task = task_cycles(self, shape, [rows.min(m), cols.min(n), terms.min(k)]);
                 let rounds = (tasks / threads as f64).ceil() + waiting;
                 let reduction = if splits > 1 { 1000.0 + 0.5 * entries * (splits * m * n) as f64 } else { 0.0 };
                 let cycles = handover + rounds * task + reduction;
@@ -328,7 +328,7 @@ impl Blocking {
         } else if shape.sparse && (self.tiling.is_dot() || !(self.many_passes && shape.has_large_blocks())) {
             a.batch[1] as isize * size * shape.row_blocks.ceil() as isize
         } else if self.tiling.is_dot() {
-            self.tiling.dot_ahead(self.pass_terms, a.row as isize * size)
+            self.tiling.dot_ahead(shape, self.pass_terms, a.row as isize * size)
         } else {
             height as isize * a.row as isize * size
         }
@@ -347,7 +347,7 @@ impl Blocking {
         } else {
             self.pass_columns
                 * tiling.packed_depth(self.pass_terms)
-                * if self.copies_b { tiling.width } else { self.block_cols }
+                * if self.path == Path::Panel { tiling.width } else { self.block_cols }
                 * word
         };
         let a = self.pass_columns * self.a_pitch(shape) * if self.keeps_a() { grid.rows } else { self.group_rows };
@@ -364,7 +364,7 @@ impl Blocking {
             end += if wanted { bytes.next_multiple_of(LINE) } else { 0 };
             start
         };
-        place(self.pack_b || self.copies_b, b);
+        place(self.pack_b || self.path == Path::Panel, b);
         let (a, spare, sums) = (place(self.pack_a, a), place(true, spare), place(true, rows * sums_pitch));
         let fringe = place(true, self.fringe.map_or(0, |(cols, _)| cols * self.a_pitch(shape)));
         Regions { a, fringe, spare, sums, sums_pitch, end }

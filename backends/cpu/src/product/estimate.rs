@@ -14,7 +14,6 @@ use crate::simd::LINE;
 struct Model<'a> {
     blocking: &'a Blocking,
     shape: &'a Shape,
-    path: Path,
     rows: f64,
     cols: usize,
     k: f64,
@@ -26,11 +25,10 @@ struct Model<'a> {
 }
 
 /// The cycles of a task with these rows, columns and terms.
-pub(super) fn task_cycles(blocking: &Blocking, shape: &Shape, path: Path, [rows, cols, k]: [usize; 3]) -> f64 {
+pub(super) fn task_cycles(blocking: &Blocking, shape: &Shape, [rows, cols, k]: [usize; 3]) -> f64 {
     let (segments, depth) = if shape.sparse { (shape.row_blocks, shape.block[1]) } else { (1.0, k) };
     let (band, col_blocks) = (shape.block[0].min(rows), cols.div_ceil(blocking.block_cols) as f64);
-    let model =
-        Model { blocking, shape, path, rows: rows as f64, cols, k: k as f64, band, segments, depth, col_blocks };
+    let model = Model { blocking, shape, rows: rows as f64, cols, k: k as f64, band, segments, depth, col_blocks };
     250.0 + model.sums() * (1.0 + model.slowdown()) + model.a() + model.b() + model.output()
 }
 
@@ -74,7 +72,7 @@ impl Model<'_> {
             (shape.b_stride(), 1.0 - (tiling.height(tiling.width) as f64 / self.rows).min(1.0));
         // B's rows may straddle lines, and a panel of them may not stay in the cache for the later strips.
         let straddling = if stride.is_multiple_of(LINE) || shape.sparse || tiling.is_dot() { 0.01 } else { 0.08 };
-        let b = match self.path {
+        let b = match self.blocking.path {
             _ if *pack_b => 0.0,
             // With many rows there is little to win by sparing the packing, unless wide tiles meet a transposed A.
             Path::Panel if is_crowded(stride) || shape.product.m > 512 => {
@@ -104,7 +102,8 @@ impl Model<'_> {
 
     /// Packing or fetching B.
     fn b(&self) -> f64 {
-        let (Self { shape, path, k, depth, .. }, tiling, cols) = (*self, &self.blocking.tiling, self.cols as f64);
+        let (Self { blocking: &Blocking { ref tiling, path, .. }, shape, k, depth, .. }, cols) =
+            (*self, self.cols as f64);
         let ([_, n, all_terms], size) = (shape.lengths(), tiling.engine.input.size());
         let row_bytes = n.saturating_mul(size);
         // Memory delivers short pieces of long rows slowly.

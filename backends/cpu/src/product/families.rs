@@ -152,7 +152,7 @@ impl Family<Cpu, GemmProblem> for Dense {
             Way::Blocked(shape, blocking) => (shape, blocking),
         };
         let constant = if swapped { structure.a } else { structure.b };
-        let wanted = (blocking.pack_b || blocking.copies_b)
+        let wanted = (blocking.pack_b || blocking.path == Path::Panel)
             && blocking.fringe.is_none()
             && !blocking.tiling.is_dot()
             && !constant.is_null();

@@ -123,9 +123,14 @@ impl Outlet {
             .then_some(Store { alpha, narrow: self.narrow })
     }
 
-    /// Bytes from one row of `cols` sums to the next. A single column is contiguous, and so is its own transpose.
+    /// Bytes from one row of `cols` sums to the next. Short rows have no gaps, so that they are converted as one, and
+    /// a single column is its own transpose.
     pub(super) fn sums_pitch(&self, cols: usize) -> usize {
-        if cols == 1 { self.engine.word() } else { pitch(self.engine, cols) }
+        if cols * self.engine.word() < 4 * LINE && self.engine.granule == 1 || cols == 1 {
+            cols * self.engine.word()
+        } else {
+            pitch(self.engine, cols)
+        }
     }
 
     /// Bytes of `spare` that [`finish`](Self::finish) needs.

@@ -2,7 +2,7 @@
 
 use polygemm_core::ops::{Layout, Product};
 
-use super::tiling::Kind;
+use super::{blocking::CACHED_BYTES, tiling::Kind};
 use crate::kernels::Engine;
 
 /// A product, and the blocks of its A. A dense A is one block.
@@ -34,6 +34,12 @@ impl Shape {
     pub(super) fn has_large_blocks(&self) -> bool {
         let values = self.product.m as f64 * self.row_blocks * self.block[1] as f64;
         self.sparse && self.block[0] >= 32 && values > f64::from(1 << 20)
+    }
+
+    /// Whether a dense A, with all of its batch, is too large for the caches.
+    pub(super) fn is_a_in_memory(&self) -> bool {
+        let Product { m, k, dtype, .. } = self.product;
+        (m * k).saturating_mul(self.product.count()).saturating_mul(dtype.size() as u64) > CACHED_BYTES as u64
     }
 
     /// Whether A's rows, and its columns, are contiguous inside a block.

@@ -113,8 +113,8 @@ pub(super) struct Small {
 }
 
 impl Route {
-    fn both(product: &Product, tiling: &Tiling, outlet: &Outlet, packed: [usize; 3], group: usize) -> [Self; 2] {
-        let (Product { dtype, a, b, out, .. }, engine, k) = (product, tiling.engine, product.k as usize);
+    fn both(shape: &Shape, tiling: &Tiling, outlet: &Outlet, packed: [usize; 3], group: usize) -> [Self; 2] {
+        let (Product { dtype, a, b, out, .. }, engine, k) = (&shape.product, tiling.engine, shape.product.k as usize);
         let [a_bytes, b_bytes, sums_bytes] = packed.map(|bytes| bytes as isize);
         let [word, width, depth] = [engine.word(), tiling.width, tiling.depth(k)].map(|value| value as isize);
         // Each operand's steps down, across and to the next product.
@@ -128,7 +128,7 @@ impl Route {
         }
         let a_ahead = match (a_bytes, tiling.is_dot() && group == 1) {
             (1.., _) => 0,
-            (_, true) => tiling.dot_ahead(k, a[0]),
+            (_, true) => tiling.dot_ahead(shape, k, a[0]),
             _ => group.min(8) as isize * a[2],
         };
 
@@ -152,7 +152,7 @@ impl Route {
             right: Places { a: 0, b: b[1] * width, carry: carry[1] * width, out: out[1] * width },
         };
         [
-            route([0; 3], [outlet.sums_pitch(product.n as usize) as isize, word, sums_bytes], false),
+            route([0; 3], [outlet.sums_pitch(shape.product.n as usize) as isize, word, sums_bytes], false),
             route(steps(&out.input_layout, out.dtype), steps(&out.layout, out.dtype), out.dtype != engine.sum),
         ]
     }
@@ -184,7 +184,7 @@ impl Small {
         let lines = |wanted: bool, bytes: usize| if wanted { bytes.next_multiple_of(LINE) } else { 0 };
         let a_bytes = lines(!dots && !shape.a_is_words(engine), m * tiling.depth(k) * word);
         let b_bytes = lines(b_in_place.is_none(), n.next_multiple_of(tiling.width) * tiling.packed_depth(k) * word);
-        let sums_bytes = lines(!outlet.in_place, m * outlet.sums_pitch(n));
+        let sums_bytes = if outlet.in_place { 0 } else { m * outlet.sums_pitch(n) };
         if a_bytes.max(b_bytes).max(sums_bytes) > MOST_BYTES {
             return None;
         }
@@ -224,8 +224,8 @@ impl Small {
             }
         };
         let lines_per_tile = [share(&product.a, m * k, a_bytes > 0 || k <= 16), share(&product.b, k * n, true)];
-        let stacks = !outlet.flipped && sums_bytes == m * outlet.sums_pitch(n) && stacks(&product);
-        let routes = Route::both(&product, &tiling, &outlet, [a_bytes, b_bytes, sums_bytes], group);
+        let stacks = !outlet.flipped && sums_bytes > 0 && stacks(&product);
+        let routes = Route::both(shape, &tiling, &outlet, [a_bytes, b_bytes, sums_bytes], group);
         Some(Self {
             product,
             tiling,
@@ -342,7 +342,7 @@ impl Small {
                 for index in 0..matrices {
                     let epilogue = Operands::new(product, args, [first[0], first[1] + index]).epilogue;
                     let sums = Matrix::rows(at.out.add(index * sums_bytes), engine.sum, sweep.down.out as usize);
-                    outlet.finish(&epilogue, sums, [rows, n], at.out.add(count * sums_bytes));
+                    outlet.finish(&epilogue, sums, [rows, n], at.out.add((count * sums_bytes).next_multiple_of(LINE)));
                 }
             }
         }

@@ -1,5 +1,6 @@
 //! Covering a block of sums with an engine's tiles, and what that costs.
 
+use super::shape::Shape;
 use crate::{
     kernels::{Engine, Places, Run, Sizes, Sweep, TileKernel},
     processor::{Level, PROCESSOR},
@@ -90,12 +91,11 @@ impl Tiling {
     }
 
     /// [`Sweep::a_ahead`] for dot kernels that go down rows of `terms`, which are `pitch` bytes apart.
-    pub(super) fn dot_ahead(&self, terms: usize, pitch: isize) -> isize {
-        match terms.max(1) * self.engine.input.size() {
-            bytes @ ..=8192 => ((2048 / bytes).max(1) * self.height(self.width)) as isize * pitch,
-            // A strip of longer rows would leave the cache again before it is read.
-            _ => 512,
-        }
+    pub(super) fn dot_ahead(&self, shape: &Shape, terms: usize, pitch: isize) -> isize {
+        let bytes = terms.max(1) * self.engine.input.size();
+        // The next strip of long rows pushes this one out of the first-level cache, which only memory's delay is worth.
+        let longest = if shape.is_a_in_memory() { 8192 } else { 2048 };
+        if bytes <= longest { ((2048 / bytes).max(1) * self.height(self.width)) as isize * pitch } else { 256 }
     }
 
     /// The depth that a kernel is given for a stretch of `terms`.
