@@ -46,8 +46,16 @@ impl Checked {
         }
         let required =
             absent!(devices, open, close, allocate, free, copy, families, candidates, prepare, launch, release);
-        let queued =
-            absent!(destroy_stream, synchronize, create_event, destroy_event, record_event, wait_event, poll_event);
+        let queued = absent!(
+            destroy_stream,
+            synchronize,
+            create_event,
+            destroy_event,
+            record_event,
+            wait_event,
+            poll_event,
+            elapsed
+        );
         if let Some((entry, _)) = required.or(queued.filter(|_| table.create_stream.is_some())) {
             return refuse(format!("its table lacks the required entry `{entry}`"));
         }
