@@ -53,10 +53,10 @@ struct Form {
 }
 
 impl Form {
-    fn of(Work { product, sparse, .. }: &Work) -> Self {
+    fn of(work @ Work { product, sparse, .. }: &Work) -> Self {
         // The host gives a dense product a row-major output.
         let store_down = *sparse && product.out.layout.col != 1 && product.out.layout.row == 1;
-        Self { sparse: *sparse, terms_contiguous: [product.a.col == 1, product.b.col != 1], store_down }
+        Self { sparse: *sparse, terms_contiguous: work.k_major(), store_down }
     }
 }
 
@@ -128,10 +128,9 @@ impl Tiling<Rocm> for Unit {
 
     fn offers(&self, gpu: &Backend, work: &Work) -> Vec<Offer<Tile>> {
         let product = &work.product;
-        let contiguous = [product.a, product.b].iter().all(|layout| layout.row == 1 || layout.col == 1);
         // A thread's run of 8 terms must lie in one block, and its place in the block is a u32.
         let blocks_fit = !work.sparse || (work.block[1].is_multiple_of(8) && work.block[1] < 1 << 31);
-        if !(product.dtype.is_half() && product.k > 0 && contiguous && blocks_fit) {
+        if !(product.dtype.is_half() && product.k > 0 && work.is_contiguous() && blocks_fit) {
             return Vec::new();
         }
         let (tiles, best) = tiles(work, gpu.caps().units);

@@ -31,6 +31,16 @@ impl Work {
         let Self { product, block: [block_m, _], .. } = self;
         product.m / block_m * block_m.div_ceil(rows.into()) * product.n.div_ceil(cols.into()) * product.count()
     }
+
+    /// Whether A and B each have a contiguous axis.
+    pub fn is_contiguous(&self) -> bool {
+        [self.product.a, self.product.b].iter().all(|layout| layout.row == 1 || layout.col == 1)
+    }
+
+    /// For A and B, whether k is the contiguous axis, given that [one is](Self::is_contiguous).
+    pub fn k_major(&self) -> [bool; 2] {
+        [self.product.a.col == 1, self.product.b.col != 1]
+    }
 }
 
 impl From<&GemmProblem> for Work {

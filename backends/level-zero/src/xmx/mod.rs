@@ -101,8 +101,7 @@ struct Form {
 
 impl Form {
     fn of(work: &Work) -> Self {
-        let Product { dtype, a, b, .. } = work.product;
-        Self { dtype, sparse: work.sparse, k_major: [a.col == 1, b.col != 1] }
+        Self { dtype: work.product.dtype, sparse: work.sparse, k_major: work.k_major() }
     }
 }
 
@@ -155,10 +154,10 @@ impl Xmx {
     }
 
     fn serves(self, work: &Work) -> bool {
-        let Product { dtype, m, n, k, a, b, .. } = work.product;
+        let Product { dtype, m, n, k, .. } = work.product;
         dtype.is_half()
             && [m, n, k, work.terms].iter().all(|side| (1..SIDE_LIMIT).contains(side))
-            && [a, b].iter().all(|layout| layout.row == 1 || layout.col == 1)
+            && work.is_contiguous()
             // Each block is padded to 16 terms, which the portable kernel does not do.
             && (!work.sparse || work.block[1] >= 8)
             // Past this, the kernels' division by a block's length is not exact.
