@@ -99,7 +99,9 @@ pub(crate) use require;
 pub(crate) enum Note {
     /// The verdict on the next of its kernels.
     Verdict(Option<Fault>),
-    /// A kernel that it ran without forcing it.
+    /// The unforced kernel that answers for any fault from now until the next verdict; none for the forced one.
+    Step(Option<String>),
+    /// A kernel that it ran without forcing it, and found right.
     Reached(String),
 }
 
@@ -122,9 +124,23 @@ impl Session<'_> {
         }
     }
 
-    /// Counts a kernel as reached that this check ran by other means than [`each_kernel`](Self::each_kernel).
+    /// Counts a kernel as reached that this check ran, and found right, by other means than [`each_kernel`](Self::each_kernel).
     pub fn reached(&self, kernel: &str) {
         (self.tell)(Note::Reached(kernel.into()));
+    }
+
+    /// Lays any fault or crash from now on to a kernel that was not forced, or with `None` to the forced one again.
+    pub(crate) fn step(&self, kernel: Option<&str>) {
+        (self.tell)(Note::Step(kernel.map(String::from)));
+    }
+
+    /// Declines the check unless the device has graphs.
+    pub(crate) fn require_graphs(&self) -> Result<(), Fault> {
+        if self.stream.device().has_graphs() {
+            Ok(())
+        } else {
+            Err(Fault::Unsupported("the back end has no graphs".into()))
+        }
     }
 }
 
@@ -140,13 +156,15 @@ pub struct Scenario<F> {
     pub op: OpId,
     /// See [`Profile::work`].
     pub work: u64,
+    /// See [`Profile::bytes`].
+    pub bytes: u64,
     /// The test.
     pub body: F,
 }
 
 impl<F: Fn(&Session<'_>) -> Result<(), Fault> + Send + Sync> Check for Scenario<F> {
     fn profile(&self) -> Profile {
-        Profile { op: self.op.name(), work: self.work, ..Profile::default() }
+        Profile { op: self.op.name(), work: self.work, bytes: self.bytes, ..Profile::default() }
     }
 
     fn run(&self, session: &mut Session<'_>) -> Result<(), Fault> {

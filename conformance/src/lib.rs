@@ -10,6 +10,7 @@ mod cache;
 mod cases;
 mod check;
 mod files;
+mod layout;
 mod lookup;
 mod memory;
 mod number;

@@ -8,8 +8,9 @@ use polygemm::{CacheLookup, Call, DType, OpId, Result, Stream};
 use crate::{
     Check, Fault, Profile, Session,
     check::plan,
+    layout::Layout,
     number::integer,
-    placement::{Layout, Placement},
+    placement::Placement,
     tensor::{CANARY, Tensor},
     words::{Words, invalid},
 };
@@ -59,14 +60,13 @@ impl LookupCheck {
             )));
         }
         let key_type = words.choice("type", &[("i64", DType::I64), ("i32", DType::I32)])?;
-        let mut placement = |key| words.take(key).unwrap_or_default().parse::<Placement>();
-        let tags = placement("tags")?;
+        let tags = Placement::take(&mut words, "tags")?;
         if tags.repeated.contains(&true) {
             return Err(invalid("the tags take no zero stride here"));
         }
         let this = Self {
-            keys: Layout::vector(key_type, count, &placement("keys")?)?,
-            out: Layout::vector(DType::I32, count, &placement("out")?)?,
+            keys: Placement::take(&mut words, "keys")?.vector(key_type, count)?,
+            out: Placement::take(&mut words, "out")?.vector(DType::I32, count)?,
             tags: tags.of(DType::I64, [1, 1, sets, ways])?,
             seed: words.seed,
             invalid_index: words.or("invalid", -1)?,
@@ -122,7 +122,7 @@ impl LookupCheck {
 
     /// The keys, the tags, the results, the miss counter and the limit.
     fn layouts(&self) -> Result<[Layout; 5]> {
-        let scalar = |dtype| Layout::vector(dtype, 1, &Placement::default());
+        let scalar = |dtype| Placement::default().vector(dtype, 1);
         Ok([self.keys, self.tags, self.out, scalar(DType::I64)?, scalar(DType::I32)?])
     }
 
@@ -156,7 +156,7 @@ impl Check for LookupCheck {
             op: OpId::CACHE_LOOKUP.name(),
             types: format!("{} keys", self.keys.dtype),
             work: (count * ways + sets * ways) as u64,
-            bytes: self.tags.reach().len() as u64,
+            bytes: self.keys.bytes() + self.tags.bytes() + self.out.bytes(),
             variant: vec![format!("ways={ways}")],
             features: vec![
                 format!("tags={}", self.tags.kind()),

@@ -7,9 +7,9 @@ use polygemm::Stream;
 use crate::{
     Fault, Session,
     check::require,
+    layout::{Layout, VECTOR_BYTES, rows},
     memory::Memory,
     number::{load, store},
-    placement::{Layout, VECTOR_BYTES, rows},
 };
 
 /// Bits that are NaN in every floating-point type.

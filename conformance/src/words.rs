@@ -71,31 +71,3 @@ impl<'a> Words<'a> {
         self.pairs.first().map_or(Ok(()), |(key, _)| Err(invalid(format!("{key:?} is unknown here, or repeated"))))
     }
 }
-
-/// Descriptions that are one step simpler, the boldest first. Some may be invalid.
-pub(crate) fn simpler(text: &str) -> Vec<String> {
-    let words: Vec<_> = text.split_whitespace().collect();
-    let with = |index: usize, word: String| {
-        let all = words[..index].iter().copied().chain([&*word]).chain(words[index + 1..].iter().copied());
-        all.filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ")
-    };
-    let mut steps: [Vec<String>; 3] = Default::default();
-    for (index, word) in words.iter().enumerate().skip(1) {
-        steps[0].push(with(index, String::new()));
-        let Some((key, value)) = word.split_once('=') else { continue };
-        if let Some(number) = value.parse::<u64>().ok().filter(|&number| number > 1 && key != "seed") {
-            let mut smaller = vec![number / 2, (number - 1) / 16 * 16, number - number.div_ceil(8), number - 1];
-            smaller.retain(|&number| number > 0);
-            smaller.dedup();
-            for (rank, number) in smaller.into_iter().enumerate() {
-                steps[1 + rank.min(1)].push(with(index, format!("{key}={number}")));
-            }
-        } else if value.contains(',') {
-            for dropped in value.split(',') {
-                let kept: Vec<_> = value.split(',').filter(|&tag| tag != dropped).collect();
-                steps[1].push(with(index, format!("{key}={}", kept.join(","))));
-            }
-        }
-    }
-    steps.concat()
-}

@@ -11,7 +11,8 @@ use replay::Replay;
 
 use crate::{
     Check, Fault, Profile, Session,
-    placement::{Layout, Placement},
+    layout::Layout,
+    placement::Placement,
     words::{Words, invalid},
 };
 
@@ -45,7 +46,7 @@ impl CacheCheck {
             return Err(invalid(format!("a cache has 1 to 128 ways, and operands of 1 to {MOST_ELEMENTS} elements")));
         }
         let dtype = words.choice("type", &[("f32", DType::F32), ("f16", DType::F16), ("bf16", DType::Bf16)])?;
-        let mut placement = |key| words.take(key).unwrap_or_default().parse::<Placement>();
+        let mut placement = |key| Placement::take(&mut words, key);
         let (table, vectors, matrices) = (placement("table")?, placement("keys")?, placement("out")?);
         let table_layout = table.of(dtype, [1, 1, rows, dim])?;
         if [table, vectors, matrices].iter().any(|it| it.repeated.contains(&true))
@@ -67,7 +68,7 @@ impl Check for CacheCheck {
             op: OP,
             types: format!("{} rows", self.table.dtype),
             work: (self.rounds * 8 * (self.count * (ways + dim) + sets * ways + rows * dim / 8)) as u64,
-            bytes: 2 * self.table.reach().len() as u64,
+            bytes: 2 * self.table.bytes(),
             variant: vec![format!("ways={ways}")],
             features: vec![format!("{policy:?}"), format!("{} keys", self.key_type)],
         }
@@ -75,7 +76,7 @@ impl Check for CacheCheck {
 
     /// The kernels that the run forces are the lookup's. The other steps go through all of theirs in turn.
     fn outline(&self, stream: &Stream, visit: &mut dyn FnMut(&dyn Call) -> Result<()>) -> Result<()> {
-        let vector = |dtype| Layout::vector(dtype, self.count, &self.vectors);
+        let vector = |dtype| self.vectors.vector(dtype, self.count);
         let (keys, slots, device) = (vector(self.key_type)?, vector(DType::I32)?, stream.device());
         // SAFETY: a shared reference to a call cannot run it, and a cache without updates writes nothing back.
         unsafe {

@@ -46,8 +46,13 @@ impl Model {
         first..first + self.config.ways
     }
 
-    pub(super) fn slot(&self, key: i64) -> Option<usize> {
+    fn slot(&self, key: i64) -> Option<usize> {
         self.set(key).find(|&slot| self.slots[slot].is_some_and(|occupant| occupant.key == key))
+    }
+
+    /// The slot of each key, or -1.
+    pub(super) fn lookup(&self, keys: &[i64]) -> Vec<i64> {
+        keys.iter().map(|&key| self.slot(key).map_or(-1, |slot| slot as i64)).collect()
     }
 
     fn occupant(&mut self, key: i64) -> Option<&mut Occupant> {

@@ -7,8 +7,8 @@ use super::{CacheCheck, model::Model, stage::Stage};
 use crate::{
     Fault, Session,
     check::{plan, require},
+    layout::Layout,
     number::{Format, encode, integer, noise},
-    placement::Layout,
     tensor::{CANARY, NAN, Tensor},
 };
 
@@ -17,8 +17,13 @@ pub(super) fn value(key: i64, version: u64, col: usize) -> f64 {
     (noise(version, (key as usize) << 20 | col) % 255) as f64 - 127.0
 }
 
+fn check_table(stage: &Stage<'_>, table: &Tensor, model: &Model) -> Result<(), Fault> {
+    stage.expect_rows(table, 0.0, |row, col| value(row as i64, model.stored(row as i64), col))
+}
+
 pub(super) struct Replay<'a> {
     stage: Stage<'a>,
+    table: &'a Tensor,
     cache: EmbeddingCache<'static>,
     model: Model,
     rng: Rng,
@@ -31,26 +36,25 @@ impl Replay<'_> {
     /// Takes a new cache through the case's rounds, with its lookups on `kernel`.
     pub(super) fn run(check: &CacheCheck, session: &Session<'_>, kernel: &str) -> Result<(), Fault> {
         let (stage, Layout { dtype, shape: [.., rows, dim], .. }) =
-            (Stage { check, session, round: 0, reached: Default::default() }, check.table);
+            (Stage { check, session, round: 0, ran: Default::default() }, check.table);
         let first = |[.., row, col]: [usize; 4]| encode(dtype, value(row as i64, 0, col));
         let table = &Tensor::new(session, "table", check.table, (NAN, false), &first)?;
         // SAFETY: the table outlives the cache.
         let cache = unsafe { EmbeddingCache::foreign(session.stream, stage.view(table)?, check.config) }?;
         let (model, rng) = (Model::new(check.config), Rng::with_seed(check.seed));
-        let mut this = Replay { stage, cache, model, rng, versions: 0, dim, table_rows: rows as i64 };
-        let check_table = |stage: &Stage<'_>, model: &Model| {
-            stage.expect_rows(table, 0.0, |row, col| value(row as i64, model.stored(row as i64), col))
-        };
+        let mut this = Replay { stage, table, cache, model, rng, versions: 0, dim, table_rows: rows as i64 };
+        this.check_state().map_err(|fault| fault.during("a new cache"))?;
         let mut pinned = Vec::new();
         for round in 0..check.rounds {
             this.stage.round = round;
-            let during = |fault: Fault| fault.during(format_args!("round {round}"));
-            this.round(kernel, &mut pinned).and_then(|()| check_table(&this.stage, &this.model)).map_err(during)?;
+            this.round(kernel, &mut pinned).map_err(|fault| fault.during(format_args!("round {round}")))?;
         }
         let Replay { stage, cache, mut model, .. } = this;
         drop(cache);
         model.flush();
-        check_table(&stage, &model).map_err(|fault| fault.during("after dropping the cache"))
+        check_table(&stage, table, &model).map_err(|fault| fault.during("after dropping the cache"))?;
+        stage.finish();
+        Ok(())
     }
 
     /// Every eight rounds take every step.
@@ -64,7 +68,7 @@ impl Replay<'_> {
         let mixed: Vec<_> =
             others.map(|(at, key)| keys.get(at).filter(|_| at % 2 == 0).map_or(key, |&key| key)).collect();
         self.lookup(kernel, &mixed).map_err(|fault| fault.during("lookup"))?;
-        self.update(&mixed)?;
+        self.update(&mixed).map_err(|fault| fault.during("update"))?;
         self.gather(&keys).map_err(|fault| fault.during("gather"))?;
         match self.stage.round % 8 {
             0 => *pinned = self.pin(&mixed[..mixed.len() / 4])?,
@@ -103,26 +107,23 @@ impl Replay<'_> {
         if key < 0 { 0.0 } else { value(key, self.model.latest(key), col) }
     }
 
-    fn slots(&self, keys: &[i64]) -> Vec<i64> {
-        keys.iter().map(|&key| self.model.slot(key).map_or(-1, |slot| slot as i64)).collect()
-    }
-
     fn check_state(&self) -> Result<(), Fault> {
         let (stage, config) = (&self.stage, self.cache.config());
         let tags = stage.matrix("tags", DType::I64, [config.sets, config.ways], |_, _| CANARY)?;
-        stage.run(self.cache.export_tags(stage.view(&tags)?))?;
+        stage.inspect(self.cache.export_tags(stage.view(&tags)?))?;
         stage.expect_integers(&tags, &self.model.tags())?;
         let stats = self.cache.stats(stage.session.stream)?;
         require!(stats == self.model.stats, "the counters are {stats:?}, expected {:?}", self.model.stats);
-        Ok(())
+        check_table(stage, self.table, &self.model)
     }
 
     fn lookup(&self, kernel: &str, keys: &[i64]) -> Result<(), Fault> {
         let (stage, stream) = (&self.stage, self.stage.session.stream);
         let (given, slots) = (stage.integers("keys", keys)?, stage.vector_out("slots", DType::I32, keys.len())?);
         let mut call = self.cache.lookup(stage.view(&given)?, stage.view(&slots)?);
+        stage.session.step(None);
         call.run_plan(&plan(&call, stream, kernel)?, stream)?;
-        stage.expect_integers(&slots, &self.slots(keys))
+        stage.expect_integers(&slots, &self.model.lookup(keys))
     }
 
     fn gather(&self, keys: &[i64]) -> Result<(), Fault> {
@@ -166,11 +167,12 @@ impl Replay<'_> {
             .filter(|&(&key, _)| key >= 0)
             .for_each(|(&key, version)| self.model.update(key, version));
         self.versions += keys.len() as u64;
-        rows.check_unchanged(stage.session.stream)
+        rows.check_unchanged(stage.session.stream)?;
+        check_table(stage, self.table, &self.model)
     }
 
     fn pin(&mut self, keys: &[i64]) -> Result<Vec<i64>, Fault> {
-        let (stage, expected) = (&self.stage, self.slots(keys));
+        let (stage, expected) = (&self.stage, self.model.lookup(keys));
         let slots = stage.vector_out("slots", DType::I32, keys.len())?;
         stage.run(self.cache.pin(stage.view(&stage.integers("keys", keys)?)?, stage.view(&slots)?))?;
         expected.iter().filter(|&&slot| slot >= 0).for_each(|&slot| self.model.pin(slot as usize, 1));
@@ -256,6 +258,7 @@ impl Replay<'_> {
             stage.refuse(cache.pool(keys, stage.view(bounds)?, Pooling::Sum, stage.view(&pooled)?), "keys", place)?;
         let call = cache.pool(stage.view(&good)?, stage.view(past_bounds)?, Pooling::Sum, stage.view(&pooled)?);
         *counted += stage.refuse(call, "offsets", 1)?;
+        stage.session.step(None);
         stage.refuse_on(kernel, &mut cache.lookup(keys, stage.view(&slots)?), "keys", place)?;
         *counted += 1;
         Ok(())

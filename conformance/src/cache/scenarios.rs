@@ -62,10 +62,8 @@ pub(crate) fn two_streams(session: &Session<'_>) -> Result<(), Fault> {
 
 /// A graph replays a prefetch and an update, also after the cache has been dropped.
 pub(crate) fn graph(session: &Session<'_>) -> Result<(), Fault> {
+    session.require_graphs()?;
     let stream = session.stream;
-    if !stream.device().has_graphs() {
-        return Err(Fault::Unsupported("this device has no graphs".into()));
-    }
     let (mut table, mut model) = (pinned_table(stream)?, Model::new(CONFIG));
     let (mut keys, mut new) = (stream.zeros::<i64>(COUNT)?, stream.zeros::<f32>(COUNT * DIM)?);
     let mut cache = EmbeddingCache::new(stream, MatMut::new(&mut table, [ROWS, DIM])?, CONFIG)?;
@@ -119,8 +117,9 @@ pub(crate) fn skipped_stretches(session: &Session<'_>) -> Result<(), Fault> {
     cache.prefetch(given).run(stream)?;
     model.prefetch(&keys);
     cache.lookup(given, MatMut::new(&mut slots, [LEN])?).run(stream)?;
-    let expected = keys.iter().map(|&key| model.slot(key).map_or(-1, |slot| slot as i32));
-    let wrong = stream.download(&slots)?.into_iter().zip(expected).position(|(found, expected)| found != expected);
+    let expected = model.lookup(&keys);
+    let wrong =
+        stream.download(&slots)?.into_iter().zip(expected).position(|(found, expected)| i64::from(found) != expected);
     require!(wrong.is_none(), "the slot at position {} is wrong", wrong.unwrap_or_default());
     Ok(())
 }

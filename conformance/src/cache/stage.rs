@@ -1,6 +1,6 @@
 //! The operands of a cache's steps, and judging their results.
 
-use std::{cell::RefCell, collections::HashSet};
+use std::cell::RefCell;
 
 use polygemm::{Call, DType, Dyn, Error, Result, View};
 
@@ -9,7 +9,6 @@ use crate::{
     Fault, Session,
     check::{plan, require},
     number::{Format, decode, integer},
-    placement::Layout,
     tensor::{CANARY, Tensor},
 };
 
@@ -18,19 +17,19 @@ pub(super) struct Stage<'a> {
     pub(super) check: &'a CacheCheck,
     pub(super) session: &'a Session<'a>,
     pub(super) round: usize,
-    /// The kernels that the session has been told of.
-    pub(super) reached: RefCell<HashSet<String>>,
+    /// The kernels that have taken a step, the latest last.
+    pub(super) ran: RefCell<Vec<String>>,
 }
 
 impl Stage<'_> {
     /// A vector, between elements that would be valid keys.
     pub(super) fn integers(&self, name: &'static str, values: &[i64]) -> Result<Tensor, Fault> {
-        let layout = Layout::vector(self.check.key_type, values.len(), &self.check.vectors)?;
+        let layout = self.check.vectors.vector(self.check.key_type, values.len())?;
         Tensor::new(self.session, name, layout, (0, false), &|index| values[index[3]] as u64)
     }
 
     pub(super) fn vector_out(&self, name: &'static str, dtype: DType, len: usize) -> Result<Tensor, Fault> {
-        Tensor::new(self.session, name, Layout::vector(dtype, len, &self.check.vectors)?, (CANARY, false), &|_| CANARY)
+        Tensor::new(self.session, name, self.check.vectors.vector(dtype, len)?, (CANARY, false), &|_| CANARY)
     }
 
     pub(super) fn matrix(
@@ -49,21 +48,45 @@ impl Stage<'_> {
         unsafe { tensor.layout.view(self.session.stream.device(), tensor.first()) }
     }
 
-    /// Runs a call on the one of its kernels whose turn it is.
+    /// Runs a call on the one of its kernels whose turn it is, which answers for any fault until the next step.
     pub(super) fn run(&self, mut call: impl Call) -> Result<(), Fault> {
         let (stream, kernels) = (self.session.stream, call.candidates(self.session.stream)?);
-        let Some(kernel) = kernels.iter().cycle().nth(self.round) else { return Ok(call.run(stream)?) };
-        if self.reached.borrow_mut().insert(kernel.clone()) {
-            self.session.reached(kernel);
-        }
+        // Some steps come in the same round of every case, so the round alone would always pick the same kernel.
+        let turn = usize::from(self.check.seed as u16) + self.round;
+        let kernel = turn.checked_rem(kernels.len()).map(|turn| &*kernels[turn]);
+        self.session.step(kernel);
+        let Some(kernel) = kernel else { return Ok(call.run(stream)?) };
+        self.ran.borrow_mut().push(kernel.into());
         Ok(call.run_plan(&plan(&call, stream, kernel)?, stream)?)
+    }
+
+    /// Runs a call that only shows what the latest step has done, and so leaves a wrong result to that step.
+    pub(super) fn inspect(&self, call: impl Call) -> Result<(), Fault> {
+        let culprit = self.ran.borrow().last().cloned();
+        self.run(call)?;
+        if let Some(culprit) = culprit {
+            self.session.step(Some(&culprit));
+            self.ran.borrow_mut().push(culprit);
+        }
+        Ok(())
+    }
+
+    /// Counts every kernel that took a step as having passed.
+    pub(super) fn finish(&self) {
+        let mut kernels = self.ran.take();
+        kernels.sort_unstable();
+        kernels.dedup();
+        kernels.iter().for_each(|kernel| self.session.reached(kernel));
     }
 
     /// Requires that each kernel of a call refuses its one bad element. Gives the number of kernels.
     pub(super) fn refuse(&self, mut call: impl Call, name: &str, place: usize) -> Result<u64, Fault> {
         let kernels = call.candidates(self.session.stream)?;
         require!(!kernels.is_empty(), "no kernel serves the call with a bad element of `{name}`");
-        kernels.iter().try_for_each(|kernel| self.refuse_on(kernel, &mut call, name, place))?;
+        for kernel in &kernels {
+            self.session.step(Some(kernel));
+            self.refuse_on(kernel, &mut call, name, place)?;
+        }
         Ok(kernels.len() as u64)
     }
 

@@ -3,7 +3,7 @@
 use polygemm::OpId;
 
 use super::Suite;
-use crate::{Fault, Session, cache::scenarios, check::Scenario};
+use crate::{Fault, Session, cache::scenarios};
 
 type Body = fn(&Session<'_>) -> Result<(), Fault>;
 
@@ -44,16 +44,14 @@ pub(super) fn add(suite: &mut Suite) {
             suite.describe("tiles", format!("cache sets=20011 n=300001 rows=1500000 dim=2 policy={policy}"));
         }
     }
-    let mut scenarios: Vec<(_, Body)> = vec![
-        ("a set with more misses than ways", scenarios::overfull_set),
-        ("long stretches of skipped keys", scenarios::skipped_stretches),
-        ("prefetches on a second stream", scenarios::two_streams),
-        ("a graph that outlives its cache", scenarios::graph),
-    ];
-    if suite.full {
-        scenarios.push(("keys above 32 bits", scenarios::long_keys));
-    }
-    for (name, body) in scenarios {
-        suite.add(format!("cache/{name}"), Box::new(Scenario { op: OpId::CACHE_PREFETCH, work: 1 << 18, body }));
+    let full = suite.full;
+    let mut add =
+        |name, bytes, body: Body| suite.scenario(format!("cache/{name}"), OpId::CACHE_PREFETCH, 1 << 18, bytes, body);
+    add("a set with more misses than ways", 0, scenarios::overfull_set);
+    add("long stretches of skipped keys", 0, scenarios::skipped_stretches);
+    add("prefetches on a second stream", 0, scenarios::two_streams);
+    add("a graph that outlives its cache", 0, scenarios::graph);
+    if full {
+        add("keys above 32 bits", 8 << 30, scenarios::long_keys);
     }
 }

@@ -3,16 +3,13 @@
 use polygemm::{BatchedGemm, Call, Gemm, MatMut, MatRef, OpId, bf16};
 
 use super::{Suite, dense::LAYOUTS};
-use crate::{Fault, Scenario, Session, check::require};
+use crate::{Fault, Session, check::require};
 
 pub(super) fn add(suite: &mut Suite) {
     far_apart(suite);
     many(suite);
-    let mut scenario = |name: &str, op, work, body: fn(&Session<'_>) -> Result<(), Fault>| {
-        suite.add(format!("large/{name}"), Box::new(Scenario { op, work, body }));
-    };
-    scenario("an output of 4.3 GB", OpId::BATCHED_GEMM, 1 << 34, large_output);
-    scenario("an operand past 4 GiB of a buffer", OpId::GEMM, 1 << 32, large_buffer);
+    suite.scenario("large/an output of 4.3 GB".into(), OpId::BATCHED_GEMM, 1 << 34, 4_330_000_000, large_output);
+    suite.scenario("large/an operand past 4 GiB of a buffer".into(), OpId::GEMM, 1 << 32, 4 << 30, large_buffer);
 }
 
 /// Small operands whose elements are more than 2^31 apart. Only the pages near the elements are touched.

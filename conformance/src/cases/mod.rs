@@ -83,14 +83,16 @@ impl Suite {
         self.add(name, check);
     }
 
-    /// Adds a case that is one function, and tests the library and the runtime more than any one op.
+    /// Adds a case that is one function. See [`Scenario`]; `bytes` may be 0 for one that is small.
     fn scenario(
         &mut self,
         name: String,
+        op: OpId,
         work: u64,
+        bytes: u64,
         body: impl Fn(&Session<'_>) -> Result<(), Fault> + Send + Sync + 'static,
     ) {
-        self.add(name, Box::new(Scenario { op: OpId::GEMM, work, body }));
+        self.add(name, Box::new(Scenario { op, work, bytes, body }));
     }
 
     /// Adds a case of any kind. Its name is a group, a slash, and what it checks.

@@ -2,7 +2,7 @@
 
 use polygemm::{
     Activation, BatchedGemm, BsrAddmm, BsrPattern, Buffer, CacheLookup, Call, DType, Gemm, MatList, MatListMut, MatMut,
-    MatRef, Result, Status, Stream,
+    MatRef, OpId, Result, Status, Stream,
 };
 
 use super::Suite;
@@ -176,9 +176,9 @@ const OTHERS: &[Refusal] = &[
 
 pub(super) fn add(suite: &mut Suite) {
     for refusal in PRODUCTS.iter().chain(OTHERS) {
-        suite.scenario(format!("refusal/{}", refusal.0), 0, move |session| check(session, refusal));
+        suite.scenario(format!("refusal/{}", refusal.0), OpId::GEMM, 0, 0, move |session| check(session, refusal));
     }
-    suite.scenario("refusal/a slice on a device with its own memory".into(), 0, |session| {
+    suite.scenario("refusal/a slice on a device with its own memory".into(), OpId::GEMM, 0, 0, |session| {
         if session.stream.device().has_host_memory() {
             return Err(Fault::Unsupported("the device takes slices".into()));
         }

@@ -2,7 +2,7 @@
 
 use std::{fmt::Debug, thread};
 
-use polygemm::{Bsr, BsrAddmm, Buffer, Call, Device, Error, Gemm, Graph, MatMut, MatRef, Result, Stream};
+use polygemm::{Bsr, BsrAddmm, Buffer, Call, Device, Error, Gemm, Graph, MatMut, MatRef, OpId, Result, Stream};
 
 use super::Suite;
 use crate::{Fault, Session, check::require};
@@ -10,7 +10,9 @@ use crate::{Fault, Session, check::require};
 type Verdict = Result<(), Fault>;
 
 pub(super) fn add(suite: &mut Suite) {
-    let mut add = |name, body: fn(&Session<'_>) -> Verdict| suite.scenario(format!("runtime/{name}"), 1 << 18, body);
+    let mut add = |name, body: fn(&Session<'_>) -> Verdict| {
+        suite.scenario(format!("runtime/{name}"), OpId::GEMM, 1 << 18, 0, body)
+    };
     add("buffers keep what is written, copied and filled", buffers);
     add("pinned buffers wait for the device", pinned);
     add("a read on another stream waits for a write", read_after_write);
@@ -25,7 +27,9 @@ pub(super) fn add(suite: &mut Suite) {
     add("a capture refuses what it cannot record", refused_capture);
     let (side, rounds) = if suite.full { (256, 200) } else { (96, 20) };
     let name = format!("runtime/8 threads multiply {side} x {side} matrices {rounds} times");
-    suite.scenario(name, 8 * rounds * (side as u64).pow(3), move |session| concurrent(session, side, rounds));
+    suite.scenario(name, OpId::GEMM, 8 * rounds * (side as u64).pow(3), 0, move |session| {
+        concurrent(session, side, rounds)
+    });
 }
 
 /// Fails unless every element is `expected`.
@@ -240,22 +244,14 @@ fn new_values(session: &Session<'_>) -> Verdict {
     Ok(())
 }
 
-fn with_graphs<'a>(session: &Session<'a>) -> Result<(&'a Stream, &'a Device), Fault> {
-    let device = session.stream.device();
-    if device.has_graphs() {
-        Ok((session.stream, device))
-    } else {
-        Err(Fault::Unsupported("the back end has no graphs".into()))
-    }
-}
-
 /// A graph that adds the product to its output.
 fn accumulating(device: &Device, product: &mut Uniform) -> Result<Graph> {
     device.capture(|stream| product.gemm()?.accumulate(1.0).run(stream))
 }
 
 fn replays(session: &Session<'_>) -> Verdict {
-    let (stream, device) = with_graphs(session)?;
+    session.require_graphs()?;
+    let (stream, device) = (session.stream, session.stream.device());
     // No other case has this shape, so the capture is also the problem's first call.
     let mut product = Uniform::new(stream, [19, 23, 29], 1.0)?;
     let graph = accumulating(device, &mut product)?;
@@ -271,7 +267,8 @@ fn replays(session: &Session<'_>) -> Verdict {
 }
 
 fn graphs_and_workspace(session: &Session<'_>) -> Verdict {
-    let (stream, device) = with_graphs(session)?;
+    session.require_graphs()?;
+    let (stream, device) = (session.stream, session.stream.device());
     let (mut lanes, mut delay) = (Vec::new(), Delay::new(stream)?);
     for value in [1.0, 2.0] {
         // A long sum with a small output is what kernels split, through their workspace.
@@ -294,7 +291,8 @@ fn graphs_and_workspace(session: &Session<'_>) -> Verdict {
 }
 
 fn refused_capture(session: &Session<'_>) -> Verdict {
-    let (stream, device) = with_graphs(session)?;
+    session.require_graphs()?;
+    let (stream, device) = (session.stream, session.stream.device());
     let mut product = Uniform::new(stream, [8; 3], 1.0)?;
     type Work<'a> = &'a dyn Fn(&Stream) -> Result<()>;
     let works: [Work<'_>; 3] = [&|stream| stream.zeros::<u8>(8).map(drop), &Stream::synchronize, &|stream| {

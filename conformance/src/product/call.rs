@@ -9,7 +9,7 @@ use super::{
     data::Indices,
     spec::{Input, Spec},
 };
-use crate::placement::Layout;
+use crate::layout::Layout;
 
 /// One item for each operand: A, B, a separate input, the left and right scales, and the output.
 pub(super) type PerOperand<T> = [Option<T>; 6];

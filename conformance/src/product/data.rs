@@ -8,8 +8,8 @@ use polygemm::DType;
 
 use super::spec::{Pattern, Sparsity, Spec};
 use crate::{
+    layout::Layout,
     number::{Format, noise, power_of_two},
-    placement::Layout,
 };
 
 const DISTINCT: usize = 128;

@@ -60,14 +60,16 @@ impl Check for ProductCheck {
     fn run(&self, session: &mut Session<'_>) -> Result<(), Fault> {
         let (indices, stream) = (self.indices(), session.stream);
         let pattern = call::pattern(&self.spec, &indices, stream.device())?;
-        let (copies, test): (_, usage::Test) = match self.spec.usage {
-            Usage::Plain => (1, usage::twice),
-            Usage::Threads => (4, usage::from_threads),
-            Usage::Graphs if stream.device().has_graphs() => (3, usage::in_graphs),
-            Usage::Graphs => return Err(Fault::Unsupported("the back end has no graphs".into())),
+        let test: usage::Test = match self.spec.usage {
+            Usage::Plain => usage::twice,
+            Usage::Threads => usage::from_threads,
+            Usage::Graphs => {
+                session.require_graphs()?;
+                usage::in_graphs
+            }
         };
         let stage = |copy| Staged::new(self, &indices, pattern.as_ref(), session, copy);
-        let mut copies = (0..copies).map(stage).collect::<Result<Vec<_>, _>>()?;
+        let mut copies = (0..self.spec.usage.copies()).map(stage).collect::<Result<Vec<_>, _>>()?;
         session.each_kernel(|kernel| test(&mut copies, stream, kernel));
         Ok(())
     }

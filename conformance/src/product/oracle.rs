@@ -13,8 +13,8 @@ use super::{
     spec::{Input, Spec},
 };
 use crate::{
+    layout::Layout,
     number::{Format, is_power_of_two, power_of_two},
-    placement::Layout,
 };
 
 /// Roundings that an epilogue may take, with room to spare.
@@ -156,12 +156,18 @@ impl Oracle {
         if !x.is_finite() {
             return Interval::exactly(activate(spec.activation, x));
         }
+        // Hardware may flush a 16-bit subnormal operand to zero, which leaves only the addend.
+        let may_flush = spec.data == Data::Tiniest
+            && spec.a.dtype.is_half()
+            && sum.magnitude < Format::of(spec.a.dtype).smallest_normal();
+        let flushed = if may_flush { addend } else { x };
         let (low, high) = if let Activation::None | Activation::Relu = spec.activation {
-            (activate(spec.activation, x - error), activate(spec.activation, x + error))
+            (activate(spec.activation, x.min(flushed) - error), activate(spec.activation, x.max(flushed) + error))
         } else {
             error = STEEPEST * error + ACTIVATION_STEPS * self.accumulator.epsilon() * x.abs();
             let y = activate(spec.activation, x);
-            (y - error, y + error)
+            let flushed = if may_flush { activate(spec.activation, flushed) } else { y };
+            (y.min(flushed) - error, y.max(flushed) + error)
         };
         Interval { low: out.round(low), high: out.round(high) }
     }
@@ -172,12 +178,6 @@ impl Oracle {
         let whole = spec.data.is_whole() || spec.data == Data::Special;
         // i8 is summed exactly, and only then scaled.
         let magnitude = factor.abs() * if spec.a.dtype == DType::I8 { sum.value.abs() } else { sum.magnitude };
-        if spec.data == Data::Tiniest
-            && spec.a.dtype.is_half()
-            && sum.magnitude < Format::of(spec.a.dtype).smallest_normal()
-        {
-            return 2.0 * magnitude;
-        }
         let shortened = if spec.math == Math::Tf32 && spec.a.dtype == DType::F32 && !whole {
             power_of_two(-9) * 1.001
         } else {

@@ -5,7 +5,8 @@ use polygemm::{Activation, DType, Math, OpId, Result};
 use super::data::Data;
 use crate::{
     Profile,
-    placement::{Layout, Placement},
+    layout::Layout,
+    placement::Placement,
     words::{Words, invalid, parse},
 };
 
@@ -53,6 +54,17 @@ pub(crate) enum Usage {
     Graphs,
 }
 
+impl Usage {
+    /// How many sets of operands it takes.
+    pub(crate) fn copies(self) -> u64 {
+        match self {
+            Self::Plain => 1,
+            Self::Threads => 4,
+            Self::Graphs => 3,
+        }
+    }
+}
+
 /// Everything about a Gemm, BatchedGemm or BsrAddmm but the values.
 #[derive(Clone)]
 pub(crate) struct Spec {
@@ -77,10 +89,6 @@ pub(crate) struct Spec {
     pub(crate) usage: Usage,
 }
 
-fn placement(words: &mut Words<'_>, key: &str) -> Result<Placement> {
-    words.take(key).unwrap_or_default().parse()
-}
-
 /// A scale vector: `f32` or `out` for its type, and then layout tags.
 fn scale(words: &mut Words<'_>, key: &str, out: &Layout, len: usize) -> Result<Option<Layout>> {
     let Some(value) = words.take(key) else { return Ok(None) };
@@ -103,7 +111,7 @@ fn sparsity(words: &mut Words<'_>, [m, k]: [usize; 2]) -> Result<Sparsity> {
         ("repeats", Pattern::Repeats),
         ("uneven", Pattern::Uneven),
     ];
-    let values = placement(words, "a")?;
+    let values = Placement::take(words, "a")?;
     if values.repeated.contains(&true) {
         return Err(invalid("the blocks of a sparse matrix take no zero stride here"));
     }
@@ -130,7 +138,7 @@ impl Spec {
         let sparsity = (words.op == "bsr").then(|| sparsity(&mut words, [m, k])).transpose()?;
         let lists = sparsity.is_none() && outer == 1 && words.take("lists").is_some();
         let mut operand = |key, dtype, [rows, cols]: [usize; 2]| {
-            placement(&mut words, key)?
+            Placement::take(&mut words, key)?
                 .of(dtype, [outer, inner, rows, cols])
                 .map(|layout| Layout { shuffled: lists, ..layout })
         };
@@ -172,6 +180,20 @@ impl Spec {
 
     pub(crate) fn k(&self) -> usize {
         self.a.shape[3]
+    }
+
+    /// Roughly the bytes of all operands.
+    fn bytes(&self) -> u64 {
+        let a = self.sparsity.map_or(Some(self.a), |Sparsity { block, keep, pattern, values }| {
+            let [rows, cols] = [self.a.shape[2] / block[0], self.k() / block[1]];
+            // One row may be full, however few blocks are kept.
+            let kept = (rows * cols * keep.min(100) as usize).div_ceil(100).max(cols);
+            let blocks = if pattern == Pattern::Repeats { kept + kept.div_ceil(3) } else { kept };
+            values.of(self.a.dtype, [1, blocks, block[0], block[1]]).ok()
+        });
+        let input = if let Input::Separate(layout) = self.input { Some(layout) } else { None };
+        let operands = [a, Some(self.b), input, self.left, self.right, Some(self.out)];
+        self.usage.copies() * operands.iter().flatten().map(Layout::bytes).sum::<u64>()
     }
 
     pub(crate) fn profile(&self) -> Profile {
@@ -221,7 +243,7 @@ impl Spec {
             op: op.name(),
             types: format!("{} to {}", self.a.dtype, self.out.dtype),
             work: (outer * inner * m * n) as u64 * (terms + 8) * calls,
-            bytes: [self.a, self.b, self.out].iter().map(|layout| layout.reach().len() as u64).sum(),
+            bytes: self.bytes(),
             variant,
             features,
         }

@@ -14,8 +14,8 @@ use super::{
 };
 use crate::{
     Fault, Session,
+    layout::Layout,
     number::{decode, encode},
-    placement::Layout,
     tensor::{CANARY, NAN, Tensor},
 };
 

@@ -124,6 +124,9 @@ pub struct CaseReport {
 pub struct Failure {
     /// The kernel's name.
     pub kernel: String,
+    /// The kernel that was forced, if the failure showed in a step that another one took.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub forced: Option<String>,
     /// What was wrong: for a wrong result, the first bad index and both values.
     pub message: String,
     /// A command line that runs just this again.

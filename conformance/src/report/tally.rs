@@ -73,20 +73,22 @@ impl Tally {
         kernels.iter().for_each(|kernel| _ = self.kernels.entry(kernel.clone()).or_default());
     }
 
-    /// Notes a kernel that a case ran without a verdict of its own.
+    /// Notes a kernel that passed a case without a verdict of its own.
     pub(crate) fn reach(&mut self, kernel: &str) {
         self.kernels.entry(kernel.into()).or_default().passed += 1;
     }
 
-    /// Notes a verdict, and returns the failure if it is one.
+    /// Notes a verdict, and returns the failure if it is one. A fault counts against the kernel of `step`, if any.
     pub(crate) fn record(
         &mut self,
         case: usize,
-        kernel: &str,
+        forced: &str,
+        step: Option<&str>,
         fault: Option<Fault>,
         crashed: bool,
         command: impl FnOnce() -> String,
     ) -> Option<&Failure> {
+        let kernel = step.filter(|_| fault.is_some()).unwrap_or(forced);
         let (Record { report, passed, awaited, .. }, counts) =
             (&mut self.records[case], self.kernels.entry(kernel.into()).or_default());
         *awaited = Some(awaited.unwrap_or_default().saturating_sub(1));
@@ -108,6 +110,7 @@ impl Tally {
                 let known = self.known.of(&report.name).iter().any(|entry| KnownFailures::names(entry, kernel));
                 report.failures.push(Failure {
                     kernel: kernel.into(),
+                    forced: (kernel != forced).then(|| forced.into()),
                     message,
                     command: command(),
                     crashed,
@@ -208,7 +211,8 @@ impl Tally {
                 && options.filters.is_empty()
                 && options.kernels.is_empty()
                 && options.shard.is_none()
-                && options.max_work.is_none(),
+                && options.max_work.is_none()
+                && !options.cuts_variants(&device),
             seconds: self.seconds,
             device,
             kernels: self.kernels,

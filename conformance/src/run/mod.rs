@@ -3,16 +3,11 @@
 mod options;
 mod pool;
 mod protocol;
+mod shrink;
 mod spread;
 mod worker;
 
-use std::{
-    collections::BTreeSet,
-    num::NonZero,
-    process::Command,
-    thread,
-    time::{Duration, Instant},
-};
+use std::{num::NonZero, process::Command, thread, time::Instant};
 
 pub use options::Options;
 use polygemm::Result;
@@ -22,9 +17,8 @@ use spread::{Entry, Spread};
 pub use worker::serve;
 
 use crate::{
-    Case, DEFAULT_KERNEL, DeviceReport, Failure, Fault, Profile, Report, cases,
+    Case, DEFAULT_KERNEL, DeviceReport, Failure, Profile, Report,
     report::{KnownFailures, Tally},
-    words,
 };
 
 /// The most multiply-adds for which a family named `reference…` runs beside others. It is there to be plain, not fast.
@@ -38,9 +32,6 @@ const COMPILER_BYTES: u64 = 2 << 30;
 const VARIANTS_OF_A_COMPILER: usize = 16;
 /// How many more cases a kernel gets that has declined all of its own.
 const RETRIES: usize = 16;
-/// How many failures are shrunk, and for how long in all.
-const SHRUNK: usize = 4;
-const SHRINKING: Duration = Duration::from_secs(5);
 
 /// Hears how a run is going.
 pub trait Observer {
@@ -126,9 +117,9 @@ impl Run<'_> {
                 News::Candidates(names) => candidates[case] = Some(names),
                 // The test itself will meet the same error, and can judge it.
                 News::Verdict { crashed: false, .. } if task == Task::Compile => {}
-                News::Verdict { kernel, fault, crashed } => {
+                News::Verdict { kernel, step, fault, crashed } => {
                     let command = || options.reproduce(device, &cases[case].name, &kernel);
-                    if let Some(failure) = tally.record(case, &kernel, fault, crashed, command) {
+                    if let Some(failure) = tally.record(case, &kernel, step.as_deref(), fault, crashed, command) {
                         observer.failed(&cases[case].name, failure);
                     }
                 }
@@ -249,40 +240,5 @@ impl Run<'_> {
         if !tests.is_empty() {
             self.test("retrying", tests);
         }
-    }
-
-    /// Looks for a simpler case that fails in the same kernel, for the first failures of different families.
-    fn shrink(&mut self) -> Result<()> {
-        let soon = Instant::now() + SHRINKING;
-        let (deadline, mut families) = (self.deadline.map_or(soon, |deadline| deadline.min(soon)), BTreeSet::new());
-        let wrong = self.tally.failures_mut().filter(|(_, failure)| !failure.crashed && !failure.known);
-        for (case, failure) in
-            wrong.filter(|(_, failure)| families.insert(family(&failure.kernel).to_owned())).take(SHRUNK)
-        {
-            let mut text = cases::description(&case).to_owned();
-            loop {
-                let mut tries = words::simpler(&text);
-                tries.retain(|text| cases::parse(text).is_ok());
-                let job =
-                    |text: &String| Job { case: text.clone(), task: Task::Run, kernels: vec![failure.kernel.clone()] };
-                let mut found = None;
-                for chunk in tries.chunks(self.pool.capacity()) {
-                    self.pool.run(chunk.iter().map(job).collect(), Some(deadline), &mut |index, news| {
-                        if let News::Verdict { fault: Some(Fault::Wrong(message)), crashed: false, .. } = news
-                            && found.as_ref().is_none_or(|(first, _, _)| index < *first)
-                        {
-                            found = Some((index, chunk[index].clone(), message));
-                        }
-                    })?;
-                    if found.is_some() || Instant::now() > deadline {
-                        break;
-                    }
-                }
-                let Some((_, simpler, message)) = found else { break };
-                failure.shrunk = Some([message, self.options.reproduce(&self.device, &simpler, &failure.kernel)]);
-                text = simpler;
-            }
-        }
-        Ok(())
     }
 }

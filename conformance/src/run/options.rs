@@ -87,8 +87,17 @@ impl Options {
     }
 
     pub(super) fn variant_budget(&self, device: &DeviceReport) -> usize {
+        self.variants.unwrap_or(self.default_variants(device))
+    }
+
+    fn default_variants(&self, device: &DeviceReport) -> usize {
         let unlimited = device.host_memory || !self.files.is_empty() || !self.cases.is_empty();
-        self.variants.unwrap_or(if unlimited { usize::MAX } else { VARIANTS[usize::from(self.full)] })
+        if unlimited { usize::MAX } else { VARIANTS[usize::from(self.full)] }
+    }
+
+    /// Whether the run buys fewer variants than its tier does.
+    pub(crate) fn cuts_variants(&self, device: &DeviceReport) -> bool {
+        !self.small && self.variant_budget(device) < self.default_variants(device)
     }
 
     pub(super) fn work_limit(&self, device: &DeviceReport) -> u64 {

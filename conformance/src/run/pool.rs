@@ -34,6 +34,8 @@ pub(super) enum News {
     /// A kernel's verdict; the fault of a survey has no kernel.
     Verdict {
         kernel: String,
+        /// The unforced kernel whose step the check had come to, which a fault belongs to.
+        step: Option<String>,
         fault: Option<Fault>,
         crashed: bool,
     },
@@ -46,6 +48,8 @@ struct Ticket {
     job: Job,
     /// If it was running when a worker died: which death that was. It then runs alone.
     suspected: Option<usize>,
+    /// See [`Note::Step`].
+    step: Option<String>,
 }
 
 struct Worker {
@@ -164,7 +168,11 @@ impl<'a> Pool<'a> {
         deadline: Option<Instant>,
         hear: &mut dyn FnMut(usize, News),
     ) -> Result<()> {
-        self.queue = jobs.into_iter().enumerate().map(|(index, job)| Ticket { index, job, suspected: None }).collect();
+        self.queue = jobs
+            .into_iter()
+            .enumerate()
+            .map(|(index, job)| Ticket { index, job, suspected: None, step: None })
+            .collect();
         let mut heard = Instant::now();
         loop {
             if deadline.is_some_and(|deadline| Instant::now() > deadline) {
@@ -205,7 +213,7 @@ impl<'a> Pool<'a> {
             for kernel in ticket.job.kernels.extract_if(.., banned) {
                 ticket.suspected.inspect(|&death| self.unexplained[death] = None);
                 let fault = Some(Fault::NotRun(format!("{kernel} or its family keeps crashing or hanging")));
-                hear(ticket.index, News::Verdict { kernel, fault, crashed: false });
+                hear(ticket.index, News::Verdict { kernel, step: None, fault, crashed: false });
             }
             if ticket.job.task == Task::Survey || !ticket.job.kernels.is_empty() {
                 worker.write(&ticket.job);
@@ -227,20 +235,21 @@ impl<'a> Pool<'a> {
             Some(Message::Answer(id, answer)) => (id, answer),
         };
         let running = &mut self.workers[worker].running;
-        let Some((Ticket { index, job, .. }, since)) = running.get_mut(&id) else { return Ok(()) };
+        let Some((Ticket { index, job, step, .. }, since)) = running.get_mut(&id) else { return Ok(()) };
         *since = Instant::now();
-        let verdict = |kernel, fault| News::Verdict { kernel, fault, crashed: false };
+        let verdict = |kernel, step, fault| News::Verdict { kernel, step, fault, crashed: false };
         match answer {
             Answer::Candidates(names) => hear(*index, News::Candidates(names)),
+            Answer::Note(Note::Step(kernel)) => *step = kernel,
             Answer::Note(Note::Reached(kernel)) => hear(*index, News::Reached(kernel)),
-            Answer::Note(Note::Verdict(fault)) => hear(*index, verdict(job.kernels.remove(0), fault)),
+            Answer::Note(Note::Verdict(fault)) => hear(*index, verdict(job.kernels.remove(0), step.take(), fault)),
             Answer::Done(fault) => {
                 if job.task == Task::Survey && fault.is_some() {
                     job.kernels.push(DEFAULT_KERNEL.into());
                 }
                 let unreported = (job.task == Task::Run).then(|| Fault::Wrong("the check gave no verdict".into()));
                 let fault = fault.or(unreported);
-                job.kernels.drain(..).for_each(|kernel| hear(*index, verdict(kernel, fault.clone())));
+                job.kernels.drain(..).for_each(|kernel| hear(*index, verdict(kernel, None, fault.clone())));
                 running.remove(&id);
             }
         }
@@ -260,10 +269,15 @@ impl<'a> Pool<'a> {
             return Err(Error::Unavailable(format!("the device no longer opens: {reason}")));
         }
         let (alone, death, mut suspects) = (worker.running.len() == 1, self.unexplained.len(), Vec::new());
-        for (Ticket { index, mut job, suspected }, _) in std::mem::take(&mut worker.running).into_values() {
+        for (Ticket { index, mut job, suspected, step }, _) in std::mem::take(&mut worker.running).into_values() {
             let rest = job.kernels.split_off(job.kernels.len().min(1));
             if !rest.is_empty() {
-                self.queue.push_back(Ticket { index, job: Job { kernels: rest, ..job.clone() }, suspected: None });
+                self.queue.push_back(Ticket {
+                    index,
+                    job: Job { kernels: rest, ..job.clone() },
+                    suspected: None,
+                    step: None,
+                });
             }
             let kernel = job.kernels.first().map_or(DEFAULT_KERNEL, String::as_str).to_owned();
             if alone {
@@ -271,10 +285,10 @@ impl<'a> Pool<'a> {
                 for key in [family_key(&kernel), kernel.clone()] {
                     *self.strikes.entry(key).or_default() += 1;
                 }
-                hear(index, News::Verdict { kernel, fault: Some(Fault::Wrong(reason.clone())), crashed: true });
+                hear(index, News::Verdict { kernel, step, fault: Some(Fault::Wrong(reason.clone())), crashed: true });
             } else {
                 suspects.push(format!("{kernel} on {}", job.case));
-                self.queue.push_front(Ticket { index, job, suspected: Some(death) });
+                self.queue.push_front(Ticket { index, job, suspected: Some(death), step: None });
             }
         }
         if !alone {

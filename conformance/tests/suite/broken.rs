@@ -42,6 +42,7 @@ flawed_kernels! {
     sums_that_truncate: TruncatesSums, "values/ type=f32 m=131 data=positive", "root-mean-square error";
     f64_summed_in_f32: SumsF64InF32, "values/ type=f64 batch=37 data=normal", "elements are wrong";
     rounding_before_the_bias: RoundsTwice, "epilogue/gemm type=bf16 batch=2 data=counts input=samerow !: !act", "elements are wrong";
+    subnormals_of_the_wrong_sign: NegatesSubnormals, "values/ type=bf16 batch=37 data=tiniest", "elements are wrong";
     saturating_pairs_of_i8: SaturatesPairs, "values/ i8:i32 batch=37 extremes", "elements are wrong";
     a_relu_that_drops_nan: ReluDropsNan, "epilogue/gemm type=f32 data=special act=relu", "is 0.0, expected NaN";
     the_wrong_gelu: SwapsGelus, "epilogue/gemm type=f16 batch=37 act=gelu !tanh !:", "elements are wrong";
@@ -65,6 +66,33 @@ flawed_kernels! {
     a_panic: Panics, "pitfall/a shared", "an assertion of the back end's failed";
     a_lost_device: LosesDevice, "pitfall/a shared", "the device was lost";
     a_refusal_after_accepting: RefusesAtLaunch, "pitfall/a shared", "on second thoughts";
+}
+
+#[test]
+fn subnormals_may_be_flushed() {
+    let report = run(Flaw::FlushesSubnormals, &filtered(&["values/ type=bf16 batch=37 data=tiniest"]));
+    assert!(report.success, "{}", complaints(&report));
+}
+
+#[test]
+fn a_step_that_comes_in_one_round_reaches_both_its_kernels() {
+    let cases = (0..16).map(|seed| format!("cache rounds=0 seed={seed}")).collect();
+    let report = run(Flaw::ExportsZeros, &Options { cases, ..Options::default() });
+    let [sound, flawed] = ["export:flawed=0", "export:flawed=1"].map(|kernel| report.kernels[kernel]);
+    assert!(sound.passed > 0 && sound.failed == 0 && flawed.passed == 0 && flawed.failed > 0, "{:?}", report.kernels);
+}
+
+#[test]
+fn a_broken_prefetch_is_not_blamed_on_the_lookup() {
+    for flaw in [Flaw::SkipsPrefetch, Flaw::CrashesInPrefetch] {
+        let report = run(flaw, &Options { cases: vec!["cache sets=3".into()], ..Options::default() });
+        assert_eq!(report.failed, 1);
+        for failure in &report.cases[0].failures {
+            let forced = format!("--kernel '{}'", failure.forced.as_ref().unwrap());
+            assert!(failure.kernel.starts_with("prefetch") && failure.command.ends_with(&forced), "{failure:?}");
+        }
+        assert!(report.kernels.values().all(|counts| counts.passed == 0), "{:?}", report.kernels);
+    }
 }
 
 #[test]

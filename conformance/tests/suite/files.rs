@@ -91,6 +91,12 @@ fn each_case_counts_once_and_passes_only_if_every_kernel_does() {
 }
 
 #[test]
+fn a_trace_is_unsupported_without_a_cache() {
+    let report = replay(Flaw::Sound, &[&file("trace", TRACE, &good(TRACE))]).unwrap();
+    assert_eq!((report.unsupported, report.failed), (1, 0), "{}", complaints(&report));
+}
+
+#[test]
 fn an_inconsistent_case_is_refused_with_its_name_and_tensor() {
     let changes = [
         (GEMM, floats("b", &[2, 3], &[0; 6])),

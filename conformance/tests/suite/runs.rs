@@ -54,6 +54,30 @@ fn a_device_that_admits_one_process_is_tested_by_that_one() {
 }
 
 #[test]
+fn cases_too_large_for_the_device_are_not_run() {
+    let cases = [
+        "large/an output of 4.3 GB",
+        "large/an operand past 4 GiB of a buffer",
+        "cache/keys above 32 bits",
+        "gemm batch=2 input=stride200000000",
+        "gemm batch=2 left=f32,stride200000000",
+        "bsr m=2 k=2 keep=100 a=stride200000000",
+        "lookup n=2 keys=skip200000000",
+    ];
+    let report = run(Flaw::HasLittleMemory, &Options { cases: cases.map(String::from).into(), ..Options::default() });
+    assert_eq!(report.not_run, cases.len());
+    assert!(report.cases.iter().all(|case| case.reason.as_ref().unwrap().contains("half of the device's memory")));
+}
+
+#[test]
+fn a_run_of_fewer_variants_is_not_whole() {
+    for (variants, whole) in [(None, true), (Some(0), false), (Some(100_000), true)] {
+        let options = Options { variants, deadline: Some(Duration::ZERO), ..Options::default() };
+        assert_eq!(run(Flaw::Sound, &options).whole, whole, "{variants:?}");
+    }
+}
+
+#[test]
 fn a_run_of_nothing_fails() {
     let no_kernel = Options { kernels: vec!["no such kernel".into()], ..filtered(&["pitfall/"]) };
     for options in [filtered(&["no such case"]), no_kernel] {

@@ -32,3 +32,12 @@ fn buffers_behave_as_if_there_were_one_stream_and_let_old_streams_go() {
         assert!(LIVE_STREAMS.load(Ordering::Relaxed) < 200, "{LIVE_STREAMS:?} streams are still alive");
     }
 }
+
+#[test]
+fn a_table_with_streams_needs_every_event_entry() {
+    let mut table = polygemm::backend::abi::table::<mock::Mock<false>>();
+    table.elapsed = None;
+    // SAFETY: the table is whole, and its entries are those of the sound mock.
+    let error = unsafe { polygemm::Device::from_table(&table, 0) }.unwrap_err();
+    assert!(error.to_string().contains("`elapsed`"), "{error}");
+}

@@ -2,6 +2,7 @@
 //!
 //! Each family has two kernels, and a kernel's flaw is only in the second, which is never the default.
 
+mod cache;
 mod lookup;
 mod product;
 pub mod queues;
@@ -12,7 +13,7 @@ use polygemm::{
     Device, Handle, Result,
     backend::{
         Backend, DeviceInfo, Family, Kernel, Offer, Registry, Request,
-        ops::{BsrProblem, GemmProblem, LookupProblem, Op},
+        ops::{BsrProblem, GemmProblem, LookupProblem, Op, cache::CacheProblem},
     },
 };
 use queues::Queues;
@@ -35,6 +36,7 @@ flaws! {
     ReadsOldOutput, DropsOneTerm, SkipsEdgeColumn, UsesTf32, HalvesPartialSums, TruncatesSums, SumsF64InF32, RoundsTwice,
     SaturatesPairs, ReluDropsNan, SwapsGelus, WritesPastRow, WritesToA, ReadsPastEnd, AssumesAlignment, Wanders,
     WrapsOffsets, CapsBatch, AssumesEvenLists, MultipliesAbsentBlocks, SkipsRepeatedColumns,
+    FlushesSubnormals, NegatesSubnormals, ExportsZeros, SkipsPrefetch, CrashesInPrefetch, HasLittleMemory,
     MatchesEmptyWay, TakesLastWay, ComparesHalfKeys, ReadsWholeWarp, IgnoresLimit,
     Crashes, Hangs, Panics, LosesDevice, RefusesAtLaunch, CrashesOnce, CrashesAtExit, DeclinesEverything, HasUnreachableFamily, NeverPrepares,
     IgnoresEvents, FreesAtOnce, RunsDuringCapture
@@ -83,13 +85,19 @@ impl<const HOST: bool> Backend for Mock<HOST> {
         registry.add::<GemmProblem>(Pair("dense"));
         registry.add::<BsrProblem>(Pair("sparse"));
         registry.add::<LookupProblem>(Pair("lookup"));
+        if matches!(flaw(), Flaw::ExportsZeros | Flaw::SkipsPrefetch | Flaw::CrashesInPrefetch) {
+            for step in ["find", "prefetch", "export"] {
+                registry.add::<CacheProblem>(Pair(step));
+            }
+        }
         if flaw() == Flaw::HasUnreachableFamily {
             registry.add::<GemmProblem>(Pair("unreachable"));
         }
     }
 
     fn describe(&self) -> Vec<(&'static str, String)> {
-        vec![("driver", "mock 1.0".into())]
+        let memory = (flaw() == Flaw::HasLittleMemory).then(|| ("memory_bytes", (1u64 << 30).to_string()));
+        [("driver", "mock 1.0".into())].into_iter().chain(memory).collect()
     }
 }
 
@@ -106,6 +114,10 @@ type Compute<O> = std::sync::Arc<dyn Fn(&<O as Op>::Args) + Send + Sync>;
 
 /// An op that the mock computes.
 trait Computed: Op {
+    fn belongs_to(&self, _family: &str) -> bool {
+        true
+    }
+
     fn prepare(request: &Request<'_, Self>, flaw: Flaw) -> Compute<Self>;
 }
 
@@ -119,8 +131,8 @@ impl<const HOST: bool, O: Computed> Family<Mock<HOST>, O> for Pair {
         self.0
     }
 
-    fn offers(&self, _: &Mock<HOST>, _: &O) -> Vec<Offer<&'static str>> {
-        let serves = self.0 != "unreachable" && flaw() != Flaw::DeclinesEverything;
+    fn offers(&self, _: &Mock<HOST>, problem: &O) -> Vec<Offer<&'static str>> {
+        let serves = self.0 != "unreachable" && problem.belongs_to(self.0) && flaw() != Flaw::DeclinesEverything;
         ["flawed=0", "flawed=1"].into_iter().filter(|_| serves).map(|config| Offer { rank: 0, config }).collect()
     }
 

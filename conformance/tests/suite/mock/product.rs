@@ -100,8 +100,12 @@ impl Job {
         unsafe {
             for (index, &([block, row, col], b_row)) in self.terms[i as usize].iter().enumerate() {
                 let mut left = self.read(args.a, *dtype, a, [if self.sparse { block } else { entry }, row, col]);
-                if flaw == Flaw::UsesTf32 {
-                    left = f32::from_bits((left as f32).to_bits() & !0x1fff).into();
+                let subnormal = *dtype == DType::Bf16 && (left as f32).is_subnormal();
+                match flaw {
+                    Flaw::UsesTf32 => left = f32::from_bits((left as f32).to_bits() & !0x1fff).into(),
+                    Flaw::FlushesSubnormals if subnormal => left = 0.0,
+                    Flaw::NegatesSubnormals if subnormal => left = -left,
+                    _ => {}
                 }
                 let term = left * self.read(args.b, *dtype, b, [entry, b_row, j]);
                 let before = std::mem::replace(&mut pair, term);
