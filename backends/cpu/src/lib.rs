@@ -32,7 +32,7 @@ impl Backend for Cpu {
     }
 
     unsafe fn open(_: usize, _: Handle) -> Result<Self> {
-        threads::check().map(|()| Self)
+        threads::prepare().map(|()| Self)
     }
 
     fn runtime(&self) -> &HostMemory {

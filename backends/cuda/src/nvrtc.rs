@@ -14,6 +14,10 @@ use polygemm_gpu::{Program, Source, source};
 use crate::libraries::{self, imports};
 
 const PRELUDE: Source = source!("prelude.cuh");
+// The headers that dense and sparse kernels share.
+pub(crate) const EDGE: Source = source!("edge.cuh");
+pub(crate) const TERMS: Source = source!("terms.cuh");
+pub(crate) const WARP: Source = source!("warp.cuh");
 const OPTIONS: [&str; 2] = ["--std=c++17", "--ptxas-options=-v"];
 const SUCCESS: u32 = nvrtcResult::NVRTC_SUCCESS as u32;
 

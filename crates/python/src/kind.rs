@@ -1,6 +1,6 @@
 //! What is known of each Python type of array. It is worked out once, by `polygemm/_kinds.py`.
 
-use std::path::PathBuf;
+use std::{cell::Cell, path::PathBuf};
 
 use parking_lot::Mutex;
 use pyo3::{
@@ -25,7 +25,7 @@ pub(crate) struct Kind {
     /// The library's function from a shape and a type to a new array, if it needs no device.
     pub(crate) allocate: Option<Py<PyAny>>,
     /// The threads of the library's own ops on the CPU.
-    pub(crate) threads: Option<OpenMp>,
+    threads: Option<OpenMp>,
     pub(crate) is_torch: bool,
     /// Whether its arrays are always in host memory.
     pub(crate) on_host: bool,
@@ -42,6 +42,17 @@ impl Kind {
     pub(crate) fn of(argument: &str, object: &Bound<'_, PyAny>) -> PyResult<&'static Self> {
         let known = KINDS.lock().iter().copied().find(|kind| kind.class.as_ptr() == object.get_type_ptr().cast());
         known.map_or_else(|| Self::learn(argument, object), Ok)
+    }
+
+    /// The threads that calls from this thread may borrow.
+    #[inline]
+    pub(crate) fn threads(&self, py: Python<'_>) -> PyResult<Option<&OpenMp>> {
+        thread_local!(static HAS_ASKED: Cell<bool> = const { Cell::new(false) });
+        // PyTorch applies its number of threads to a new thread only when that is first needed.
+        if self.threads.is_some() && !HAS_ASKED.replace(true) {
+            self.library.bind(py).getattr("module")?.call_method0("get_num_threads")?;
+        }
+        Ok(self.threads.as_ref())
     }
 
     #[cold]
@@ -63,7 +74,7 @@ impl Kind {
             .map(|table| unsafe { table.cast::<Exchange>().as_ref() });
         let flag = |name| library.getattr(name)?.is_truthy();
         let [is_torch, on_host, has_buffer, immutable] = ["is_torch", "on_host", "has_buffer", "immutable"].map(flag);
-        let kind = Box::leak(Box::new(Self {
+        let kind: &'static Self = Box::leak(Box::new(Self {
             class: class.unbind(),
             allocate: library.getattr("allocate")?.extract()?,
             threads: library
@@ -77,6 +88,7 @@ impl Kind {
             has_buffer: has_buffer?,
             immutable: immutable?,
         }));
+        kind.threads.iter().try_for_each(|threads| threads.pause_before_forks(py))?;
         KINDS.lock().push(kind);
         Ok(kind)
     }

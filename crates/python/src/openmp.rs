@@ -9,6 +9,10 @@ use std::{
 
 use libloading::Library;
 use polygemm_cpu::Lender;
+use pyo3::{
+    prelude::*,
+    types::{IntoPyDict, PyCFunction},
+};
 
 /// Whether this is known to be no child of a `fork`. In one, GCC's runtime waits for its parent's threads for ever.
 static IS_ORIGINAL: AtomicBool = AtomicBool::new(false);
@@ -36,6 +40,9 @@ pub(crate) struct OpenMp {
     /// `GOMP_parallel`, of a function, its argument, a number of threads or zero for the usual one, and flags.
     parallel: unsafe extern "C" fn(unsafe extern "C" fn(*mut c_void), *mut c_void, c_uint, c_uint),
     thread_number: unsafe extern "C" fn() -> c_int,
+    /// `omp_pause_resource_all`, which ends the calling thread's pool until it is needed again.
+    pause: unsafe extern "C" fn(c_int) -> c_int,
+    has_lent: AtomicBool,
     _user: Library,
 }
 
@@ -46,8 +53,24 @@ impl OpenMp {
         unsafe {
             let user = Library::new(library).ok()?;
             let (parallel, thread_number) = (*user.get("GOMP_parallel").ok()?, *user.get("omp_get_thread_num").ok()?);
-            Some(Self { parallel, thread_number, _user: user })
+            let pause = *user.get("omp_pause_resource_all").ok()?;
+            Some(Self { parallel, thread_number, pause, has_lent: AtomicBool::new(false), _user: user })
         }
+    }
+
+    /// Has Python end the threads before each `fork`, once they have been lent.
+    ///
+    /// The child's PyTorch ops would otherwise wait for threads that only polygemm's calls may have started.
+    pub(crate) fn pause_before_forks(&'static self, py: Python<'_>) -> PyResult<()> {
+        /// `omp_pause_soft`, which keeps the settings.
+        const SOFT: c_int = 1;
+        let pause = PyCFunction::new_closure(py, None, None, |_, _| {
+            if self.has_lent.load(Relaxed) && IS_ORIGINAL.load(Relaxed) {
+                // SAFETY: the call has no requirements, and refuses inside a parallel region.
+                unsafe { (self.pause)(SOFT) };
+            }
+        })?;
+        py.import("os")?.call_method("register_at_fork", (), Some(&[("before", pause)].into_py_dict(py)?)).map(drop)
     }
 
     /// Runs `calls` with these threads in place of the CPU back end's, where that is safe.
@@ -68,6 +91,7 @@ impl Lender for OpenMp {
                 job((runtime.thread_number)() as usize);
             }
         }
+        self.has_lent.store(true, Relaxed);
         let mut region: Region<'_> = (self, job);
         // SAFETY: the function takes that argument. GCC's runtime would end and start threads for any other number.
         unsafe { (self.parallel)(on_each_thread, (&raw mut region).cast(), 0, 0) }

@@ -205,7 +205,7 @@ impl<'py> Operands<'py> {
             .current
             .as_ref()
             .filter(|(_, library, _)| arrays.clone().all(|array| array.kind.library.is(library)));
-        let (waits, threads) = (owner.is_none(), self.lead.kind.threads.as_ref());
+        let (waits, threads) = (owner.is_none(), self.lead.kind.threads(py)?);
         let run =
             || work(stream).and_then(|result| if waits { stream.synchronize().map(|()| result) } else { Ok(result) });
         let result = py

@@ -63,6 +63,30 @@ assert os.waitpid(child, 0)[1] == 0 and not threads_started()
     assert done.returncode == 0, done.stderr
 
 
+def test_lent_threads_obey_pytorch_and_leave_it_working_after_a_fork():
+    done = python(
+        "-c",
+        """
+import os, threading, numpy, polygemm, torch
+a, grew = torch.from_numpy(numpy.ones((300, 300), 'float32')), []
+def multiply():
+    before = len(os.listdir('/proc/self/task'))
+    polygemm.gemm(a, a)
+    grew.append(len(os.listdir('/proc/self/task')) > before)
+torch.set_num_threads(1)
+(thread := threading.Thread(target=multiply)).start()
+thread.join()
+torch.set_num_threads(2)
+polygemm.gemm(a, a)
+if (child := os.fork()) == 0:
+    os._exit(0 if torch.ones(1 << 20).sum() == 1 << 20 else 1)
+assert os.waitpid(child, 0)[1] == 0 and grew == [False] and polygemm.gemm(a, a)[0, 0] == 300
+""",
+        POLYGEMM_THREADS="2",
+    )
+    assert done.returncode == 0, done.stderr
+
+
 def test_concurrent_callers_get_their_own_results():
     def work(value):
         a, b = np.full((96, 96), value, np.float32), np.ones((96, 96), np.float32)

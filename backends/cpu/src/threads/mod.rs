@@ -68,8 +68,18 @@ fn parse(setting: &str) -> Result<usize> {
     })
 }
 
-/// Refuses a bad `POLYGEMM_THREADS`. The device does not open with one.
-pub(crate) fn check() -> Result<()> {
+/// Readies the pool for a `fork`, and refuses a bad `POLYGEMM_THREADS`. The device does not open with one.
+pub(crate) fn prepare() -> Result<()> {
+    #[cfg(unix)]
+    {
+        extern "C" fn forget_team() {
+            TEAM.store(ptr::null_mut(), Ordering::Relaxed);
+            BUSY.store(false, Ordering::Relaxed);
+        }
+        static REGISTERED: std::sync::Once = std::sync::Once::new();
+        // SAFETY: the handler only stores to atomics, so it is safe after a `fork`.
+        REGISTERED.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(forget_team)) });
+    }
     SETTING.clone().map(drop)
 }
 
@@ -108,15 +118,6 @@ impl Drop for Turn {
 /// Starts as many of the threads as the system allows. Each has made all its allocations when this returns.
 #[cold]
 fn start_team() -> Team {
-    #[cfg(unix)]
-    {
-        extern "C" fn forget_team() {
-            TEAM.store(ptr::null_mut(), Ordering::Relaxed);
-            BUSY.store(false, Ordering::Relaxed);
-        }
-        // SAFETY: the handler only stores to atomics, so it is safe after a `fork`, however often it is registered.
-        unsafe { libc::pthread_atfork(None, None, Some(forget_team)) };
-    }
     let mut team = Team::new(1);
     while team.len() < count() {
         let (seat, member, (report, ready)) = (Seat::leak(), team.len(), mpsc::sync_channel(1));

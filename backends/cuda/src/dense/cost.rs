@@ -23,7 +23,7 @@ const WRITE: f64 = 2.42e-7;
 const EXTRA_LAUNCH: f64 = 2.1;
 
 /// The longest of times that overlap, and somewhat more the closer they are: the more so, the lower `power` is.
-fn overlapped(power: i32, times: &[f64]) -> f64 {
+pub(crate) fn overlapped(power: i32, times: &[f64]) -> f64 {
     times.iter().map(|time| time.powi(power)).sum::<f64>().powf(1.0 / f64::from(power))
 }
 

@@ -16,6 +16,7 @@ pub(crate) mod repack;
 mod room;
 mod schedule;
 
+pub(crate) use cost::overlapped;
 use polygemm_core::{
     DType, Family, Kernel, Offer, Registry, Request, Result,
     ops::{Activation, GemmProblem, Input, Layout, Math, Product},

@@ -21,11 +21,12 @@ use super::{
 use crate::{
     Backend, Function,
     hopper::{HOPPER, TensorMap, WGMMA},
+    nvrtc::{EDGE, TERMS, WARP},
 };
 
 macro_rules! sources {
     ($($own:expr),*) => {
-        &[PRODUCT, EPILOGUE, source!("warp.cuh"), DIVISOR, source!("dense/access.cuh"), source!("dense/work.cuh"), $($own),*]
+        &[PRODUCT, EPILOGUE, WARP, DIVISOR, source!("dense/access.cuh"), source!("dense/work.cuh"), $($own),*]
     };
 }
 const RESULTS: Source = source!("dense/results.cuh");
@@ -33,8 +34,7 @@ const PIPELINE: Source = source!("dense/pipeline.cuh");
 const MMA: Source = source!("dense/mma_product.cuh");
 const WGMMA_SOURCES: &[Source] = sources![RESULTS, HOPPER, WGMMA, PIPELINE, source!("dense/wgmma_product.cuh")];
 const TRIPLE_SOURCES: &[Source] =
-    sources![RESULTS, HOPPER, WGMMA, PIPELINE, source!("terms.cuh"), source!("dense/triple_product.cuh")];
-const EDGE: Source = source!("edge.cuh");
+    sources![RESULTS, HOPPER, WGMMA, PIPELINE, TERMS, source!("dense/triple_product.cuh")];
 const MMA_SOURCES: &[Source] = sources![RESULTS, EDGE, MMA];
 const F64_SOURCES: &[Source] = sources![source!("dense/f64_results.cuh"), EDGE, MMA];
 

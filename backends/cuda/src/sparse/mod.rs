@@ -29,10 +29,12 @@ use polygemm_core::{
 };
 use polygemm_gpu::{Caps, Program, Source, params::Epilogue, source};
 
-use crate::Backend;
+use crate::{
+    Backend,
+    dense::overlapped,
+    nvrtc::{TERMS, WARP},
+};
 
-const WARP: Source = source!("warp.cuh");
-const TERMS: Source = source!("terms.cuh");
 const PLAIN_SUM: Source = source!("sparse/plain_sum.cuh");
 const TARGETS: Source = source!("sparse/targets.cuh");
 const DENSE_TILE: Source = source!("sparse/dense_tile.cuh");
@@ -46,10 +48,10 @@ const MEMORY_RATE: f64 = 17.0;
 const START_CYCLES: f64 = 3500.0;
 
 pub(crate) fn register(registry: &mut Registry<Backend>) {
-    registry.add(narrow::Narrow);
+    registry.add(narrow::FAMILY);
     registry.add(grouped::Grouped);
-    registry.add(staged::Staged);
-    registry.add(scalar::Scalar);
+    registry.add(staged::FAMILY);
+    registry.add(scalar::FAMILY);
     registry.add(repacked::Repacked);
     registry.add(expanded::Expanded);
 }
@@ -58,10 +60,10 @@ pub(crate) fn programs(caps: &Caps) -> Vec<Program> {
     let wide = [(DType::Bf16, true), (DType::I8, false), (DType::F32, true)]
         .map(|(dtype, k_major)| sample(dtype, 32, 4096, k_major));
     let mut programs: Vec<_> = wide.iter().filter_map(|problem| grouped::default_program(caps, problem)).collect();
-    programs.extend(staged::default_program(caps, &wide[2]));
-    programs.extend(staged::default_program(caps, &sample(DType::F16, 64, 197, false)));
-    programs.extend(narrow::default_program(caps, &sample(DType::Bf16, 32, 4, true)));
-    programs.extend(scalar::default_program(caps, &sample(DType::F64, 2, 100, false)));
+    programs.extend(staged::FAMILY.default_program(caps, &wide[2]));
+    programs.extend(staged::FAMILY.default_program(caps, &sample(DType::F16, 64, 197, false)));
+    programs.extend(narrow::FAMILY.default_program(caps, &sample(DType::Bf16, 32, 4, true)));
+    programs.extend(scalar::FAMILY.default_program(caps, &sample(DType::F64, 2, 100, false)));
     programs.extend(expanded::programs(&sample(DType::Bf16, 4, 100, false)).into_iter().flatten());
     programs
 }
@@ -79,11 +81,6 @@ fn sample(dtype: DType, block: u32, n: u64, k_major: bool) -> BsrProblem {
     BsrProblem { size, block_m: block, block_k: block, blocks, longest_row, repeats: 0, product }
 }
 
-/// The time of two things that overlap, though never perfectly.
-fn overlapped(first: f64, second: f64) -> f64 {
-    (first.powi(4) + second.powi(4)).sqrt().sqrt()
-}
-
 /// The bytes that a product reads and writes, if it takes each once.
 fn operand_bytes(problem: &BsrProblem) -> f64 {
     let blocks = f64::from(problem.blocks) * f64::from(problem.block_k);
@@ -95,7 +92,7 @@ fn operand_bytes(problem: &BsrProblem) -> f64 {
 
 /// The cycles of a launch that keeps the multiprocessors `busy` for so many, while it streams its operands.
 fn launch_cycles(caps: &Caps, problem: &BsrProblem, busy: f64) -> f64 {
-    START_CYCLES + overlapped(busy, operand_bytes(problem) / MEMORY_RATE / f64::from(caps.units))
+    START_CYCLES + overlapped(4, &[busy, operand_bytes(problem) / MEMORY_RATE / f64::from(caps.units)])
 }
 
 /// Offers the `most` fastest of some configurations, given their expected cycles. The first one's rank falls with its

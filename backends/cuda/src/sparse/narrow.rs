@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use polygemm_core::{DType, Family, Kernel, Offer, Request, Result, ops::BsrProblem};
+use polygemm_core::{DType, Offer, ops::BsrProblem};
 use polygemm_gpu::{
     Caps, Program, Source,
     params::{EPILOGUE, PRODUCT},
@@ -11,13 +11,16 @@ use polygemm_gpu::{
 
 use super::{
     MEMORY_RATE, START_CYCLES, TARGETS, WARP, has_vector_values, ranked,
-    runs::{Prepared, RUNS, Tile},
+    runs::{RUNS, RunFamily, Tile},
 };
-use crate::Backend;
 
 const SOURCES: &[Source] = &[PRODUCT, EPILOGUE, WARP, TARGETS, RUNS, source!("sparse/narrow.cuh")];
 
-pub(super) struct Narrow;
+pub(super) const FAMILY: RunFamily<Config> = RunFamily {
+    name: "bsr-narrow",
+    offers,
+    plan: |config, caps, problem| (config.tile(problem), config.program(caps, problem), 0),
+};
 
 /// With more columns the other families are always faster.
 const MOST_COLUMNS: u64 = 128;
@@ -74,30 +77,4 @@ pub(super) fn offers(caps: &Caps, problem: &BsrProblem) -> Vec<Offer<Config>> {
     let all = heights.flat_map(|rows| [8, 4].map(|warps| Config { rows, warps }));
     let served = all.filter(|config| config.tile(problem).serves(problem));
     ranked(served.map(|config| (config, config.cycles(caps, problem))).collect(), 4)
-}
-
-pub(super) fn default_program(caps: &Caps, problem: &BsrProblem) -> Option<Program> {
-    offers(caps, problem).first().map(|offer| offer.config.program(caps, problem))
-}
-
-impl Family<Backend, BsrProblem> for Narrow {
-    type Config = Config;
-
-    fn name(&self) -> &str {
-        "bsr-narrow"
-    }
-
-    fn offers(&self, gpu: &Backend, problem: &BsrProblem) -> Vec<Offer<Config>> {
-        offers(gpu.caps(), problem)
-    }
-
-    fn prepare(
-        &self,
-        gpu: &Backend,
-        request: &Request<'_, BsrProblem>,
-        config: Config,
-    ) -> Result<Box<dyn Kernel<Backend, BsrProblem>>> {
-        let (caps, problem) = (gpu.caps(), request.problem);
-        Ok(Box::new(Prepared::new(gpu, request, config.tile(problem), &config.program(caps, problem), 0)?))
-    }
 }

@@ -1,10 +1,10 @@
 //! The host side of `kernels/sparse/runs.cuh`: block rows cut into runs, one for each thread block.
 
-use std::{cmp::Reverse, sync::Arc};
+use std::{cmp::Reverse, fmt::Display, sync::Arc};
 
 use bytemuck::{Pod, Zeroable};
 use polygemm_core::{
-    Handle, Kernel, Request, Result,
+    Family, Handle, Kernel, Offer, Request, Result,
     ops::{BsrProblem, Product, ProductArgs},
 };
 use polygemm_gpu::{
@@ -123,8 +123,43 @@ struct RunParams {
     padding: u32,
 }
 
-/// A kernel that is built on `runs.cuh`.
-pub(super) struct Prepared {
+/// A family of kernels that are built on `runs.cuh`.
+pub(super) struct RunFamily<C> {
+    pub name: &'static str,
+    pub offers: fn(&Caps, &BsrProblem) -> Vec<Offer<C>>,
+    /// A configuration's tile, program and bytes of shared memory.
+    pub plan: fn(C, &Caps, &BsrProblem) -> (Tile, Program, u32),
+}
+
+impl<C> RunFamily<C> {
+    pub fn default_program(&self, caps: &Caps, problem: &BsrProblem) -> Option<Program> {
+        (self.offers)(caps, problem).into_iter().next().map(|offer| (self.plan)(offer.config, caps, problem).1)
+    }
+}
+
+impl<C: Display + 'static> Family<Backend, BsrProblem> for RunFamily<C> {
+    type Config = C;
+
+    fn name(&self) -> &str {
+        self.name
+    }
+
+    fn offers(&self, gpu: &Backend, problem: &BsrProblem) -> Vec<Offer<C>> {
+        (self.offers)(gpu.caps(), problem)
+    }
+
+    fn prepare(
+        &self,
+        gpu: &Backend,
+        request: &Request<'_, BsrProblem>,
+        config: C,
+    ) -> Result<Box<dyn Kernel<Backend, BsrProblem>>> {
+        let (tile, program, shared_bytes) = (self.plan)(config, gpu.caps(), request.problem);
+        Ok(Box::new(Prepared::new(gpu, request, tile, &program, shared_bytes)?))
+    }
+}
+
+struct Prepared {
     function: Arc<Function>,
     product: Product,
     schedule: Arc<Schedule>,
@@ -134,7 +169,7 @@ pub(super) struct Prepared {
 }
 
 impl Prepared {
-    pub fn new(
+    fn new(
         gpu: &Backend,
         request: &Request<'_, BsrProblem>,
         tile: Tile,

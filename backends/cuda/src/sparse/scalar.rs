@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use polygemm_core::{Family, Kernel, Offer, Request, Result, ops::BsrProblem};
+use polygemm_core::{Offer, ops::BsrProblem};
 use polygemm_gpu::{
     Caps, Program, Source,
     params::{EPILOGUE, PRODUCT},
@@ -11,14 +11,17 @@ use polygemm_gpu::{
 
 use super::{
     SHARED_RATE, TARGETS, WARP, is_k_major, launch_cycles, ranked,
-    runs::{Prepared, RUNS, Tile},
+    runs::{RUNS, RunFamily, Tile},
     vector,
 };
-use crate::Backend;
 
 const SOURCES: &[Source] = &[PRODUCT, EPILOGUE, WARP, TARGETS, RUNS, source!("sparse/scalar.cuh")];
 
-pub(super) struct Scalar;
+pub(super) const FAMILY: RunFamily<Config> = RunFamily {
+    name: "bsr-scalar",
+    offers,
+    plan: |config, caps, problem| (config.tile(), config.program(caps, problem), 0),
+};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Config {
@@ -103,29 +106,4 @@ pub(super) fn offers(caps: &Caps, problem: &BsrProblem) -> Vec<Offer<Config>> {
     let all = all.flat_map(|across| [1, 4].map(|warps| Config { rows, own, across, warps }));
     let served = all.filter(|config| config.tile().serves(problem));
     ranked(served.map(|config| (config, config.cycles(caps, problem))).collect(), 3)
-}
-
-pub(super) fn default_program(caps: &Caps, problem: &BsrProblem) -> Option<Program> {
-    offers(caps, problem).first().map(|offer| offer.config.program(caps, problem))
-}
-
-impl Family<Backend, BsrProblem> for Scalar {
-    type Config = Config;
-
-    fn name(&self) -> &str {
-        "bsr-scalar"
-    }
-
-    fn offers(&self, gpu: &Backend, problem: &BsrProblem) -> Vec<Offer<Config>> {
-        offers(gpu.caps(), problem)
-    }
-
-    fn prepare(
-        &self,
-        gpu: &Backend,
-        request: &Request<'_, BsrProblem>,
-        config: Config,
-    ) -> Result<Box<dyn Kernel<Backend, BsrProblem>>> {
-        Ok(Box::new(Prepared::new(gpu, request, config.tile(), &config.program(gpu.caps(), request.problem), 0)?))
-    }
 }

@@ -245,20 +245,20 @@ impl Shape {
                 + units * f64::from(130 + self.strip)
                 + tiles * f64::from(self.strips) * 19.0
                 + steps * 750.0;
-            overlapped(3.0 * tensor, serial)
+            overlapped(4, &[3.0 * tensor, serial])
         } else if self.held {
             let tests = tiles * f64::from(self.strips) * 19.0;
             let serial = tensor / f64::from(self.warpgroups) + units * 10.0 + tests + steps * 250.0;
-            overlapped(tensor, serial)
+            overlapped(4, &[tensor, serial])
         } else {
             let reads = units * f64::from(self.columns / 64 * self.depth / 32 * (16 + self.strip / 4));
             let shared = (reads + units * 10.0 + (tile_bytes + unit_bytes) / 128.0).max(tensor);
             let serial =
                 (reads + units * 50.0) / f64::from(self.warpgroups) + steps * f64::from(200 + 22 * self.own_strips());
-            overlapped(shared, serial)
+            overlapped(4, &[shared, serial])
         } + out_bytes / 40.0
             + 300.0;
-        overlapped(traffic.max(self.copy_cycles(problem, tiles, units)), work)
+        overlapped(4, &[traffic.max(self.copy_cycles(problem, tiles, units)), work])
     }
 
     /// The fastest number of groups that needs this many strips in each, with the expected cycles.

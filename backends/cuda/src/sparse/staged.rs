@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use polygemm_core::{Family, Kernel, Offer, Request, Result, ops::BsrProblem};
+use polygemm_core::{Offer, ops::BsrProblem};
 use polygemm_gpu::{
     Caps, Program, Source,
     params::{EPILOGUE, PRODUCT},
@@ -11,25 +11,18 @@ use polygemm_gpu::{
 
 use super::{
     DENSE_TILE, PLAIN_SUM, TARGETS, TERMS, WARP, has_vector_values, is_k_major, is_true_f32, launch_cycles, ranked,
-    runs::{Prepared, RUNS, Tile},
+    runs::{RUNS, RunFamily, Tile},
 };
-use crate::{Backend, hopper::HOPPER};
+use crate::{hopper::HOPPER, nvrtc::EDGE};
 
-const SOURCES: &[Source] = &[
-    PRODUCT,
-    EPILOGUE,
-    HOPPER,
-    WARP,
-    source!("edge.cuh"),
-    TERMS,
-    PLAIN_SUM,
-    DENSE_TILE,
-    TARGETS,
-    RUNS,
-    source!("sparse/staged.cuh"),
-];
+const SOURCES: &[Source] =
+    &[PRODUCT, EPILOGUE, HOPPER, WARP, EDGE, TERMS, PLAIN_SUM, DENSE_TILE, TARGETS, RUNS, source!("sparse/staged.cuh")];
 
-pub(super) struct Staged;
+pub(super) const FAMILY: RunFamily<Config> = RunFamily {
+    name: "bsr-mma",
+    offers,
+    plan: |config, caps, problem| (config.tile(), config.program(caps, problem), config.shared_bytes(problem)),
+};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Config {
@@ -116,31 +109,4 @@ pub(super) fn offers(caps: &Caps, problem: &BsrProblem) -> Vec<Offer<Config>> {
     });
     let served = all.filter(|config| has_vector_values(problem) && config.serves(caps, problem));
     ranked(served.map(|config| (config, config.cycles(caps, problem))).collect(), 4)
-}
-
-pub(super) fn default_program(caps: &Caps, problem: &BsrProblem) -> Option<Program> {
-    offers(caps, problem).first().map(|offer| offer.config.program(caps, problem))
-}
-
-impl Family<Backend, BsrProblem> for Staged {
-    type Config = Config;
-
-    fn name(&self) -> &str {
-        "bsr-mma"
-    }
-
-    fn offers(&self, gpu: &Backend, problem: &BsrProblem) -> Vec<Offer<Config>> {
-        offers(gpu.caps(), problem)
-    }
-
-    fn prepare(
-        &self,
-        gpu: &Backend,
-        request: &Request<'_, BsrProblem>,
-        config: Config,
-    ) -> Result<Box<dyn Kernel<Backend, BsrProblem>>> {
-        let (program, shared_bytes) =
-            (config.program(gpu.caps(), request.problem), config.shared_bytes(request.problem));
-        Ok(Box::new(Prepared::new(gpu, request, config.tile(), &program, shared_bytes)?))
-    }
 }

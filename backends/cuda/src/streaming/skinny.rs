@@ -18,9 +18,10 @@ use super::sample;
 use crate::{
     Backend, Function,
     hopper::{Axis, HOPPER, Tensor, TensorMap},
+    nvrtc::WARP,
 };
 
-const SOURCES: &[Source] = &[PRODUCT, EPILOGUE, HOPPER, source!("warp.cuh"), source!("skinny.cuh")];
+const SOURCES: &[Source] = &[PRODUCT, EPILOGUE, HOPPER, WARP, source!("skinny.cuh")];
 const MOST_ROWS: u64 = 32;
 /// Bytes of one swizzled line.
 const LINE: u64 = 128;

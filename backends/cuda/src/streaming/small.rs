@@ -14,9 +14,9 @@ use polygemm_gpu::{
 };
 
 use super::{Prepared, sample};
-use crate::Backend;
+use crate::{Backend, nvrtc::WARP};
 
-const SOURCES: &[Source] = &[PRODUCT, EPILOGUE, source!("warp.cuh"), source!("small.cuh")];
+const SOURCES: &[Source] = &[PRODUCT, EPILOGUE, WARP, source!("small.cuh")];
 const WARPS: u64 = 4;
 /// The most rows and columns of a product. Larger ones have enough reuse for the tiled kernels.
 const LARGEST: u64 = 64;

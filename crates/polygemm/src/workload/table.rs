@@ -81,7 +81,7 @@ pub(super) fn read(text: &str) -> Result<Vec<Row>, String> {
                 record.position().is_some_and(|at| text[at.byte() as usize..].trim_start().starts_with('"'));
             match (record[0].starts_with('#'), row) {
                 (true, Ok(Some(_))) if !is_quoted => commented.push(line),
-                (true, Err(_)) => {}
+                (true, Err(_)) if !is_quoted || record.iter().skip(1).all(str::is_empty) => {}
                 (_, row) => rows.extend(row.map_err(at_line)?),
             }
         }

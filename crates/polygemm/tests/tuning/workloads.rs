@@ -79,6 +79,7 @@ fn an_error_names_the_line_and_the_cause() {
         (CLEAN.replace("f32", "fp33"), "line 3: `dtype` is \"fp33\""),
         (CLEAN.replace("\nvit,64,64", "\r\n\r\n\r\nvit,64,"), "line 5: `k` is missing"),
         (CLEAN.replace("\nvit,64,64", "\nvit,64,").replace('\n', "\r"), "line 3: `k` is missing"),
+        (CLEAN.replace("vit", "\"#1\"").replace("f32", "fp33"), "line 3: `dtype` is \"fp33\""),
         (CLEAN.replace("0.8", "80"), "line 2: `sparsity` is \"80\""),
         (CLEAN.replace("0.8", "0,8"), "line 2: it has 9 cells"),
         (CLEAN.replace("50432", "8.000"), "line 2: `n` could be 8 or 8000"),
