@@ -56,12 +56,10 @@ impl Model<'_> {
         let all =
             tiling.cycles(band, self.cols - left_over, self.terms(), passes) + dots + 40.0 * passes * self.col_blocks;
         // Dot kernels load much for what they multiply. Several panels of them are slowed by loads that straddle lines,
-        // and more so once what they read again leaves the first-level cache, most of all with vectors of a whole line.
+        // and more so once what they read again leaves the first-level cache.
         let (dot_cols, dots) = if tiling.is_dot() { (self.cols, all) } else { (left_over, dots) };
-        let (near, far) =
-            if tiling.engine.lanes * tiling.engine.word() == LINE { (56 << 10, 1.8) } else { (80 << 10, 1.0) };
-        let is_near = (dot_cols + 4) * pass_terms * tiling.engine.input.size() <= near;
-        let rereading = if dot_cols > 4 { dots * if is_near { 0.7 } else { far } } else { 0.0 };
+        let is_near = (dot_cols + 4) * pass_terms * tiling.engine.input.size() <= 80 << 10;
+        let rereading = if dot_cols > 4 { dots * if is_near { 0.7 } else { 1.0 } } else { 0.0 };
         // Panel by panel, the output is written down its columns, and A is read from the second-level cache.
         let descending = 3.0 * passes * (band * self.cols) as f64 / tiling.width as f64 + 0.01 * all;
         self.rows / band as f64 * (all + rereading + if self.blocking.by_panel { descending } else { 0.0 })
