@@ -3,7 +3,7 @@
 //! ```text
 //! for each task: a range of rows, of columns and perhaps of terms      one thread each; they share nothing
 //!   for each pass over the terms
-//!     for each block of columns                                        B is packed into the second-level cache
+//!     for each block of columns                                        B is packed, unless the last task left it so
 //!       for each group of rows                                         and finished after the last pass
 //!         for each band: the group's rows in one block row of A        A is packed if it must be
 //!           cover the band with tiles                                  strip by strip, or panel by panel
@@ -11,7 +11,7 @@
 //!
 //! The order of every sum is fixed by the plan, so the bits do not depend on which thread takes which task.
 
-use std::{ops::Range, ptr, slice, sync::Arc};
+use std::{mem, ops::Range, ptr, slice, sync::Arc};
 
 use polygemm_core::{DType, Result, ops::ProductArgs};
 
@@ -26,7 +26,7 @@ use crate::{
     kernels::{Matrix, Pack, Places, Segment, Store, Sweep, copy_strided},
     parts,
     simd::LINE,
-    threads::{parallel_for, scratch},
+    threads::{parallel_for, parallel_for_with, scratch},
 };
 
 /// A product that is ready to run.
@@ -48,6 +48,8 @@ struct Task<'a> {
     rows: Range<usize>,
     cols: Range<usize>,
     scratch: *mut u8,
+    /// Whether the thread's last task left this one's B packed there.
+    has_b: bool,
     /// How the microkernel writes the output, if it does.
     store: Option<Store>,
     /// Where the sums of the whole product go, if they are only a part to be added to others.
@@ -102,7 +104,8 @@ impl Blocked {
         let (grid, n) = (&blocking.grid, product.n as usize);
         let (down, across) = (cuts.len() - 1, n.div_ceil(grid.cols));
         let shared = Shared::new((args, scratch::get()?));
-        parallel_for(grid.threads, product.count() as usize * splits * across * down, |index| {
+        let tasks = product.count() as usize * splits * across * down;
+        parallel_for_with(grid.threads, tasks, |last_b: &mut Option<_>, index| {
             let ((args, callers), scratch) = (shared.get(), scratch::get().expect("every member has its memory"));
             let (row, col, part) = (index % down, index / down % across * grid.cols, index / down / across);
             let (outer, inner) = (entry(product, part / splits), part % splits * grid.terms);
@@ -115,7 +118,9 @@ impl Blocked {
                 let store = blocking.outlet.store(args).filter(|_| splits == 1);
                 let (rows, cols) = (cuts[row]..cuts[row + 1], col..n.min(col + grid.cols));
                 let part = (splits > 1).then(|| self.part(callers, part));
-                let task = Task { plan: self, operands, rows, cols, scratch, store, part };
+                let b = Some((operands.b.at, inner, col));
+                let has_b = mem::replace(last_b, b) == b && blocking.keeps_b();
+                let task = Task { plan: self, operands, rows, cols, scratch, has_b, store, part };
                 blocking.tiling.engine.with_registers(|| task.run(inner..block[1].min(inner + grid.terms)));
             }
         });
@@ -193,7 +198,7 @@ impl Task<'_> {
             // SAFETY: every block lies inside the task.
             unsafe {
                 let b = self.panels(pass, &tiled);
-                if left_over > 0 {
+                if left_over > 0 && !self.has_b {
                     self.pack_fringe(pass, tiled.end..cols.end);
                 }
                 for group in parts(self.rows.clone(), blocking.group_rows) {
@@ -250,7 +255,7 @@ impl Task<'_> {
         let (from, words) = (b.from(pass.columns.start * block_k, 0).transposed(), tiling.packed_depth(depth));
         if tiling.is_dot() {
             let (size, pitch) = (engine.input.size(), self.plan.blocking.column_pitch());
-            for col in 0..cols.len() {
+            for col in (0..cols.len()).filter(|_| !self.has_b) {
                 let to = (self.scratch.wrapping_add(col * pitch), size as isize);
                 // SAFETY: the column is part of B, and the plan has room for it.
                 unsafe { copy_strided(to, (from.from(col, 0).at, from.col), size, count * depth) };
@@ -268,8 +273,10 @@ impl Task<'_> {
             // Each block column is padded on its own, so that no word reaches into an absent block's rows.
             (job.count, job.from_next, job.to_next) = (count, block, words * step);
         }
-        // SAFETY: the block is part of B, and the plan has room for it.
-        unsafe { (engine.pack_across)(&job) };
+        if !self.has_b {
+            // SAFETY: the block is part of B, and the plan has room for it.
+            unsafe { (engine.pack_across)(&job) };
+        }
         let at = self.scratch.wrapping_sub(pass.columns.start * words * step);
         let [step, block, panel] = [step, words * step, to_panel].map(|bytes| bytes as isize);
         Panels { at, step, block, panel, ahead: 0 }

@@ -339,6 +339,11 @@ impl Blocking {
         self.grid.cols > self.block_cols
     }
 
+    /// Whether a task has only one block of B, which the thread's next task then finds packed if it has the same columns.
+    pub(super) fn keeps_b(&self) -> bool {
+        self.pack_b && !self.keeps_a() && (!self.many_passes || self.grid.splits > 1 && self.grid.terms <= self.pass_terms)
+    }
+
     fn regions(&self, shape: &Shape) -> Regions {
         let (Self { tiling, outlet, grid, .. }, Product { m, n, .. }) = (self, shape.product);
         let (m, n, word) = (m as usize, n as usize, tiling.engine.word());

@@ -146,24 +146,41 @@ fn start_team() -> Team {
 /// nothing. Handing out a job costs about a microsecond, so ask for one thread for every few microseconds of work.
 #[inline]
 pub(crate) fn parallel_for(threads: usize, tasks: usize, task: impl Fn(usize) + Sync) {
-    if threads.min(tasks) > 1 { share(threads, tasks, &task) } else { (0..tasks).for_each(task) }
+    parallel_for_with(threads, tasks, |(), index| task(index));
 }
 
-fn share(threads: usize, tasks: usize, task: &(dyn Fn(usize) + Sync)) {
-    for first in 0..tasks {
-        if let Some(turn) = Turn::take() {
-            let (left, work) = (tasks - first, |claims: Claims<'_>| claims.for_each(|index| task(first + index)));
-            // SAFETY: this caller has the turn.
-            unsafe {
-                if !loan::run(threads.min(left), left, &work) {
-                    #[cfg(target_os = "linux")]
-                    placement::report(0);
-                    turn.team().run(threads.min(left), left, &work);
-                }
-            }
-            return;
+/// [`parallel_for`] with a state that a task leaves for the next one on its thread. Nothing else runs between the two.
+#[inline]
+pub(crate) fn parallel_for_with<S: Default>(threads: usize, tasks: usize, task: impl Fn(&mut S, usize) + Sync) {
+    let run = |indices: &mut dyn Iterator<Item = usize>| {
+        let mut state = S::default();
+        indices.for_each(|index| task(&mut state, index));
+    };
+    if threads.min(tasks) > 1 {
+        share(threads, tasks, &run);
+    } else {
+        let mut state = S::default();
+        (0..tasks).for_each(|index| task(&mut state, index));
+    }
+}
+
+fn share(threads: usize, tasks: usize, run: &(dyn Fn(&mut dyn Iterator<Item = usize>) + Sync)) {
+    let (mut turn, mut first) = (Turn::take(), 0);
+    if turn.is_none() {
+        run(&mut (0..tasks).take_while(|&index| {
+            (turn, first) = (Turn::take(), index);
+            turn.is_none()
+        }));
+    }
+    let Some(turn) = turn else { return };
+    let (left, work) = (tasks - first, |claims: Claims<'_>| run(&mut claims.map(|index| first + index)));
+    // SAFETY: this caller has the turn.
+    unsafe {
+        if !loan::run(threads.min(left), left, &work) {
+            #[cfg(target_os = "linux")]
+            placement::report(0);
+            turn.team().run(threads.min(left), left, &work);
         }
-        task(first);
     }
 }
 
