@@ -89,7 +89,7 @@ fn detect() -> Processor {
         levels: levels.into_iter().filter_map(|(level, present)| present.then_some(level)).collect(),
         caches: caches.collect(),
         load_cycles: if cpuid.get_vendor_info().is_some_and(|vendor| vendor.as_str() == "GenuineIntel") {
-            0.8
+            0.65
         } else {
             0.55
         },

@@ -237,7 +237,7 @@ macro_rules! amx_engine {
             ],
             dots: &[],
             issue: 0.14,
-            latency: 5.0,
+            latency: 4.5,
             ..$base
         }
     };

@@ -10,11 +10,12 @@ use super::{
 use crate::simd::{Isa, LINE, opaque, prefetch};
 
 /// How a tile reads B: whole vectors that are in the cache, or that it prefetches, or that it prefetches and copies; or
-/// prefetched vectors of which the last may be partial.
+/// prefetched vectors of which the last may be partial; or vectors that it brings from the second-level cache to the first.
 pub(super) const CACHED: u8 = 0;
 pub(super) const FAR: u8 = 1;
 pub(super) const COPIED: u8 = 2;
 pub(super) const PARTIAL: u8 = 3;
+pub(super) const NEAR: u8 = 4;
 
 type Sums<M, const ROWS: usize, const VECTORS: usize> = [[Vector<M>; VECTORS]; ROWS];
 
@@ -140,17 +141,13 @@ impl<const ROWS: usize> Summing<'_, ROWS> {
         sums: &mut Sums<M, ROWS, VECTORS>,
         at: Places<*mut u8>,
     ) {
-        const TURNS: usize = 4;
         let (sweep, word) = (self.sweep, size_of::<M::Sum>() as isize);
         let contiguous = Summing { sweep: &Sweep { a_step: word, ..*sweep }, ..*self };
         let (mut from, mut left) = (Cursor { a: at.a, b: at.b, copy: ptr::null_mut() }, sweep.depth);
         // SAFETY: see the type.
         unsafe {
-            while sweep.a_step == word && left >= TURNS {
-                (from.a, left) = (opaque(from.a), left - TURNS);
-                unroll!(_step < TURNS => {
-                    from = contiguous.add_words::<M, VECTORS, CACHED>(sums, Cursor { b: opaque(from.b), ..from }, 1);
-                });
+            while sweep.a_step == word && left >= 4 {
+                (from, left) = (contiguous.add_four::<M, VECTORS, CACHED>(sums, from), left - 4);
             }
             self.add_words::<M, VECTORS, CACHED>(sums, from, left);
         }
@@ -181,13 +178,26 @@ impl<const ROWS: usize> Summing<'_, ROWS> {
                 if turn.is_multiple_of(line / 4) {
                     self.start_line(from.a);
                 }
-                from.a = opaque(from.a);
-                unroll!(_step < TURNS => {
-                    from = self.add_words::<M, VECTORS, B>(sums, Cursor { b: opaque(from.b), ..from }, 1);
-                });
+                from = self.add_four::<M, VECTORS, B>(sums, from);
             }
             self.add_words::<M, VECTORS, B>(sums, from, sweep.depth % 4);
         }
+    }
+
+    /// Adds four words, with one running address for A and one for B.
+    #[inline(always)]
+    unsafe fn add_four<M: Mac, const VECTORS: usize, const B: u8>(
+        &self,
+        sums: &mut Sums<M, ROWS, VECTORS>,
+        mut from: Cursor,
+    ) -> Cursor {
+        const STEPS: usize = 4;
+        from.a = opaque(from.a);
+        // SAFETY: see the type.
+        unroll!(_step < STEPS => from = unsafe {
+            self.add_words::<M, VECTORS, B>(sums, Cursor { b: opaque(from.b), ..from }, 1)
+        });
+        from
     }
 
     /// Adds a segment of a transposed A. Each step has a line of its own, which the processor does not foresee.
@@ -226,7 +236,9 @@ impl<const ROWS: usize> Summing<'_, ROWS> {
                         (_, true) => M::Isa::load_words(from, last_bytes),
                         _ => M::Isa::load(from),
                     };
-                    if B != CACHED && VECTORS > 1 && offset.is_multiple_of(LINE) {
+                    if B == NEAR {
+                        prefetch::<false>(from.wrapping_offset(4 * sweep.b_step));
+                    } else if B != CACHED && VECTORS > 1 && offset.is_multiple_of(LINE) {
                         prefetch::<true>(from.wrapping_offset(sweep.b_ahead));
                     }
                     if B == COPIED {

@@ -6,7 +6,7 @@ use polygemm_core::Element;
 
 use super::{
     mac::{BIAS, Mac, Vector},
-    sum::{CACHED, COPIED, FAR, PARTIAL, Summing, broadcast},
+    sum::{CACHED, COPIED, FAR, NEAR, PARTIAL, Summing, broadcast},
     sweep::{Places, Run, Store, Sweep},
 };
 use crate::simd::{Isa, LINE, prefetch};
@@ -83,6 +83,9 @@ pub(super) unsafe fn tile<M: Mac, const ROWS: usize, const VECTORS: usize>(sweep
                 summing.add::<M, VECTORS, COPIED>(&mut sums, at, run.copy);
             } else if M::TERMS == 1 && sweep.b_ahead != 0 {
                 summing.add::<M, VECTORS, FAR>(&mut sums, at, run.copy);
+            } else if ROWS > 4 && VECTORS * M::Isa::BYTES == 4 * LINE {
+                // Four lines at each step are more than the processor fetches early enough by itself.
+                summing.add::<M, VECTORS, NEAR>(&mut sums, at, run.copy);
             } else {
                 summing.add::<M, VECTORS, CACHED>(&mut sums, at, run.copy);
             }

@@ -3,7 +3,7 @@
 use polygemm_core::ops::Product;
 
 use super::{
-    estimate::task_cycles,
+    estimate,
     operands::{Outlet, pitch},
     shape::Shape,
     tiling::{Kind, Tiling},
@@ -95,7 +95,7 @@ pub(super) struct Regions {
 }
 
 /// Bytes of B that can stay in the second-level cache while A and the sums pass through it.
-fn cache_budget() -> usize {
+pub(super) fn cache_budget() -> usize {
     PROCESSOR.caches.get(1).map_or(256 << 10, |bytes| bytes / 2).clamp(128 << 10, 1 << 20)
 }
 
@@ -124,6 +124,15 @@ pub(super) fn worth(cycles: f64) -> (usize, f64) {
 impl Blocking {
     /// The fastest blocking that takes this path, if the path can serve the problem.
     pub(super) fn new(engine: &'static Engine, shape: &Shape, path: Path) -> Option<Self> {
+        let usual = Self::with_passes(engine, shape, path, false)?;
+        let may_deepen =
+            usual.many_passes && !shape.sparse && matches!(path, Path::Packed | Path::Prepacked | Path::Fringe);
+        let deep = may_deepen.then(|| Self::with_passes(engine, shape, path, true)).flatten();
+        Some(deep.filter(|deep| deep.cycles < usual.cycles).unwrap_or(usual))
+    }
+
+    /// The same for passes of the usual length, or `deep` ones, which are as long as a single panel of B allows.
+    fn with_passes(engine: &'static Engine, shape: &Shape, path: Path, deep: bool) -> Option<Self> {
         let ([m, n, k], [block_m, block_k]) = (shape.lengths(), shape.block);
         let (dot, word) = (path == Path::Dot, engine.word());
         // With more rows, the sums of a pass that short would take longer to carry than B does to pack.
@@ -169,6 +178,7 @@ impl Blocking {
         let by_panel = path == Path::Panel || (path == Path::Direct && is_far);
         let longest = 2 * budget / (tiling.width * word);
         let most_words = match path {
+            _ if deep => longest / 2,
             // Each pass adds to all the sums, and each row of B in it is one more stream from memory.
             Path::Stream if pack_b => 64,
             Path::Stream => {
@@ -247,7 +257,7 @@ impl Blocking {
     /// Tries ever finer cuts along each axis, and keeps the one that is over soonest.
     fn choose_grid(&mut self, shape: &Shape) {
         let ([m, n, k], entries) = (shape.lengths(), shape.product.count() as f64);
-        let (threads, handover) = worth(entries * task_cycles(self, shape, [m, n, k]));
+        let (threads, handover) = worth(estimate::work(self, shape));
         let widest = if shape.sparse {
             self.block_cols.min(TASK_SIDE)
         } else if self.path == Path::Stream || self.by_panel {
@@ -281,21 +291,13 @@ impl Blocking {
         let stretches = [1, threads.div_ceil(4), threads.div_ceil(2), threads, 2 * threads]
             .map(|parts| k.div_ceil(parts).next_multiple_of(64));
         let stretches = stretches.into_iter().filter(|&terms| terms >= k || (splittable && terms >= 128));
-        // Cores never run quite evenly, so a part of one task goes to waiting for the slowest: the more, the more cores.
-        let waiting = (0.06 * (threads - 1) as f64).min(0.5);
         let mut best = *self;
         for terms in stretches {
             for (&rows, &cols) in heights.iter().flat_map(|rows| widths.iter().map(move |cols| (rows, cols))) {
-                let splits = k.div_ceil(terms.max(1)).max(1);
-                let grid = Grid { rows, cols, terms, splits, threads };
-                let tasks = entries * (m.div_ceil(rows) * n.div_ceil(cols) * splits) as f64;
-                let task = task_cycles(self, shape, [rows.min(m), cols.min(n), terms.min(k)]);
-                let rounds = (tasks / threads as f64).ceil() + waiting;
-                let reduction = if splits > 1 { 1000.0 + 0.5 * entries * (splits * m * n) as f64 } else { 0.0 };
-                let cycles = handover + rounds * task + reduction;
-                if cycles < best.cycles {
-                    let block_cols = even(cols, self.block_cols, self.tiling.width);
-                    let mut trial = Self { grid, cycles, block_cols, ..*self };
+                let grid = Grid { rows, cols, terms, splits: k.div_ceil(terms.max(1)).max(1), threads };
+                let mut trial = Self { grid, block_cols: even(cols, self.block_cols, self.tiling.width), ..*self };
+                trial.cycles = handover + estimate::duration(&trial, shape);
+                if trial.cycles < best.cycles {
                     trial.group_rows = if self.by_panel { rows } else { self.group_rows };
                     trial.scratch = trial.regions(shape);
                     if trial.scratch.end <= scratch::BYTES {
@@ -341,7 +343,8 @@ impl Blocking {
 
     /// Whether a task has only one block of B, which the thread's next task then finds packed if it has the same columns.
     pub(super) fn keeps_b(&self) -> bool {
-        self.pack_b && !self.keeps_a() && (!self.many_passes || self.grid.splits > 1 && self.grid.terms <= self.pass_terms)
+        let is_one_pass = !self.many_passes || (self.grid.splits > 1 && self.grid.terms <= self.pass_terms);
+        self.pack_b && is_one_pass && self.grid.cols <= self.block_cols
     }
 
     fn regions(&self, shape: &Shape) -> Regions {

@@ -1,10 +1,10 @@
-//! Roughly the cycles of one task of the blocked driver.
+//! Roughly the cycles that the blocked driver takes.
 //!
-//! The constants, and those in `tiling` and `operands`, are fitted so that the least estimate is the fastest path on some
-//! nine hundred random shapes, on two Zen 3 cores and on sixteen of a Xeon. Only their order means much.
+//! The constants, and those in `tiling` and `operands`, are fitted so that the least estimate is the fastest path and grid
+//! on some eight hundred random shapes, on two Zen 3 cores and on sixteen of a Xeon. Only their order means much.
 
 use super::{
-    blocking::{Blocking, CACHED_BYTES, Path, is_compact, is_crowded},
+    blocking::{Blocking, CACHED_BYTES, Grid, Path, cache_budget, is_compact, is_crowded},
     shape::Shape,
 };
 use crate::simd::LINE;
@@ -24,15 +24,43 @@ struct Model<'a> {
     col_blocks: f64,
 }
 
-/// The cycles of a task with these rows, columns and terms.
-pub(super) fn task_cycles(blocking: &Blocking, shape: &Shape, [rows, cols, k]: [usize; 3]) -> f64 {
-    let (segments, depth) = if shape.sparse { (shape.row_blocks, shape.block[1]) } else { (1.0, k) };
-    let (band, col_blocks) = (shape.block[0].min(rows), cols.div_ceil(blocking.block_cols) as f64);
-    let model = Model { blocking, shape, rows: rows as f64, cols, k: k as f64, band, segments, depth, col_blocks };
-    250.0 + model.sums() * (1.0 + model.slowdown()) + model.a() + model.b() + model.output()
+/// The cycles of all the work on one thread, were it one task.
+pub(super) fn work(blocking: &Blocking, shape: &Shape) -> f64 {
+    let model = Model::new(blocking, shape, shape.lengths());
+    shape.product.count() as f64 * (model.all_but_b() + model.b())
 }
 
-impl Model<'_> {
+/// The cycles from the start of the first task of the blocking's grid until the output is whole.
+pub(super) fn duration(blocking: &Blocking, shape: &Shape) -> f64 {
+    let (Grid { rows, cols, terms, splits, threads }, [m, n, k]) = (blocking.grid, shape.lengths());
+    let (size @ [rows, cols, terms], entries) =
+        ([rows.min(m), cols.min(n), terms.min(k)], shape.product.count() as f64);
+    let (model, down) = (Model::new(blocking, shape, size), m.div_ceil(rows) as f64);
+    let share = (entries * down * (n.div_ceil(cols) * splits) as f64 / threads as f64).ceil();
+    let parts = |length: usize, part: usize| length.max(1) as f64 / part.max(1) as f64;
+    let even_share = entries * parts(m, rows) * parts(n, cols) * parts(k, terms) / threads as f64;
+    // Cores never run quite evenly, so a part of one task goes to waiting for the slowest: the more, the more cores.
+    let (waiting, claim) = if threads > 1 { ((0.09 + 0.025 * threads as f64).min(0.5), 650.0) } else { (0.0, 0.0) };
+    let tasks = 0.4 * share + 0.6 * even_share + waiting;
+    // A share goes down the rows. It may start in the middle of its columns, and then its thread helps with others.
+    let straddles = share % down != 0.0 && down % share != 0.0;
+    let blocks_of_b = ((share / down).ceil() + f64::from(straddles)).min(share) + 1.4 * waiting;
+    let reduction = if splits > 1 { 1000.0 + 0.2 * entries * (splits * m * n) as f64 } else { 0.0 };
+    tasks * (claim + model.all_but_b()) + if blocking.keeps_b() { blocks_of_b } else { tasks } * model.b() + reduction
+}
+
+impl<'a> Model<'a> {
+    /// A task with these rows, columns and terms.
+    fn new(blocking: &'a Blocking, shape: &'a Shape, [rows, cols, k]: [usize; 3]) -> Self {
+        let (segments, depth) = if shape.sparse { (shape.row_blocks, shape.block[1]) } else { (1.0, k) };
+        let (band, col_blocks) = (shape.block[0].min(rows), cols.div_ceil(blocking.block_cols) as f64);
+        Self { blocking, shape, rows: rows as f64, cols, k: k as f64, band, segments, depth, col_blocks }
+    }
+
+    fn all_but_b(&self) -> f64 {
+        250.0 + self.sums() * (1.0 + self.slowdown()) + self.a() + self.output()
+    }
+
     /// The terms of a sum. Starting a segment costs about as much as a part of one more step.
     fn terms(&self) -> f64 {
         let step = self.blocking.tiling.step();
@@ -53,16 +81,13 @@ impl Model<'_> {
             let terms = self.depth.next_multiple_of(dots.step()) as f64;
             (cols, dots.cycles(band, cols, terms, passes) + 200.0 * passes)
         });
-        let all =
-            tiling.cycles(band, self.cols - left_over, self.terms(), passes) + dots + 40.0 * passes * self.col_blocks;
-        // Dot kernels load much for what they multiply. Several panels of them are slowed by loads that straddle lines,
-        // and more so once what they read again leaves the first-level cache.
-        let (dot_cols, dots) = if tiling.is_dot() { (self.cols, all) } else { (left_over, dots) };
-        let is_near = (dot_cols + 4) * pass_terms * tiling.engine.input.size() <= 80 << 10;
-        let rereading = if dot_cols > 4 { dots * if is_near { 0.7 } else { 1.0 } } else { 0.0 };
+        let main = tiling.cycles(band, self.cols - left_over, self.terms(), passes);
+        let (tiles, dots) = if tiling.is_dot() { (0.0, main) } else { (main, dots) };
+        // Over long sums, the dot kernels come closer to their loads' rate than over those of small products.
+        let all = tiles + 0.78 * dots + 40.0 * passes * self.col_blocks;
         // Panel by panel, the output is written down its columns, and A is read from the second-level cache.
         let descending = 3.0 * passes * (band * self.cols) as f64 / tiling.width as f64 + 0.01 * all;
-        self.rows / band as f64 * (all + rereading + if self.blocking.by_panel { descending } else { 0.0 })
+        self.rows / band as f64 * (all + if self.blocking.by_panel { descending } else { 0.0 })
     }
 
     /// The share that reading operands in place adds to the microkernels' time.
@@ -71,22 +96,23 @@ impl Model<'_> {
         let (stride, later_strips) =
             (shape.b_stride(), 1.0 - (tiling.height(tiling.width) as f64 / self.rows).min(1.0));
         // B's rows may straddle lines, and a panel of them may not stay in the cache for the later strips.
-        let straddling = if stride.is_multiple_of(LINE) || shape.sparse || tiling.is_dot() { 0.01 } else { 0.08 };
+        let straddling = if stride.is_multiple_of(LINE) || shape.sparse || tiling.is_dot() { 0.004 } else { 0.03 };
         let b = match self.blocking.path {
             _ if *pack_b => 0.0,
             // With many rows there is little to win by sparing the packing, unless wide tiles meet a transposed A.
             Path::Panel if is_crowded(stride) || shape.product.m > 512 => {
-                0.1 / if shape.a_contiguous()[0] { 1.0 } else { self.panel_lines().powi(2) }
+                0.04 / if shape.a_contiguous()[0] { 1.0 } else { self.panel_lines().powi(2) }
             }
             Path::Prepacked | Path::Panel => 0.0,
             Path::Direct if !is_compact(stride, pass_columns * pass_terms) => match stride % 1024 {
                 _ if shape.sparse => 0.3 * later_strips,
-                0 => 0.8 / self.panel_lines() * later_strips,
-                _ => straddling + 0.05 * later_strips,
+                0 => 0.04 + 0.32 / self.panel_lines() * later_strips,
+                _ => 0.04 + straddling + 0.02 * later_strips,
             },
+            Path::Direct if !shape.sparse => 0.04 + straddling,
             _ => straddling,
         };
-        b + if *pack_a || shape.sparse || shape.a_contiguous()[0] { 0.0 } else { 0.04 }
+        b + if *pack_a || shape.sparse || shape.a_contiguous()[0] { 0.0 } else { 0.02 }
     }
 
     /// Packing and fetching A.
@@ -95,9 +121,11 @@ impl Model<'_> {
         // The rows of a block are mostly packed as one line.
         let lines = if shape.sparse && shape.a_contiguous()[0] { 1 } else { band };
         let each = tiling.packing_cycles(lines as f64, (band / lines * self.depth) as f64, shape.a_contiguous(), false);
-        let packing = if *pack_a && !aligns_a { 2.0 * self.segments * self.rows / band as f64 * each } else { 0.0 };
+        // A transposed A is read in short pieces.
+        let each = each + if shape.a_contiguous()[0] { 0.0 } else { 3.0 * self.depth as f64 };
+        let packing = if *pack_a && !aligns_a { self.segments * self.rows / band as f64 * each } else { 0.0 };
         let bytes = self.rows * self.terms() * tiling.engine.input.size() as f64;
-        packing + if *by_panel { 1.0 } else { self.col_blocks } * bytes / if shape.sparse { 40.0 } else { 28.0 }
+        packing + if *by_panel { 1.0 } else { self.col_blocks } * bytes / 48.0
     }
 
     /// Packing or fetching B.
@@ -111,27 +139,27 @@ impl Model<'_> {
         if self.blocking.pack_b {
             let is_piecemeal = is_in_memory && shape.b_contiguous()[1] && path != Path::Stream;
             let padded = k * depth.next_multiple_of(tiling.step()) as f64 / depth.max(1) as f64;
-            let packing = 2.0 * tiling.packing_cycles(cols, padded, shape.b_contiguous(), true);
-            return if tiling.is_dot() {
-                1.5 * k * cols
-            } else {
-                packing + if is_piecemeal { 60.0 * k * self.col_blocks } else { 0.0 }
-            };
+            let each_row = if is_piecemeal { 33.0 } else { 3.5 * f64::from(shape.b_contiguous()[1]) };
+            let packing = tiling.packing_cycles(cols, padded, shape.b_contiguous(), true);
+            return if tiling.is_dot() { 0.75 * k * cols } else { packing + each_row * k * self.col_blocks };
         }
         // Going down a panel takes a line or a few of each row. From the last cache that is faster than streaming, and
         // from memory several times slower.
         let all_bytes = row_bytes.saturating_mul(all_terms).saturating_mul(shape.product.count() as usize);
         let is_far = all_bytes > CACHED_BYTES / 6 && row_bytes > 4 * LINE && all_terms > 64;
         let bytes_per_cycle = match path {
-            _ if shape.sparse => 32.0,
-            Path::Direct | Path::Panel if is_far && all_bytes > CACHED_BYTES => 3.0 * self.panel_lines(),
-            Path::Direct | Path::Panel if is_far => 24.0 * self.panel_lines().sqrt(),
-            Path::Panel => 16.0,
-            Path::Stream if is_in_memory => 8.0,
-            Path::Stream if is_far => 13.0,
-            _ => 64.0,
+            _ if shape.sparse => 64.0,
+            Path::Direct | Path::Panel if is_far && all_bytes > CACHED_BYTES => 5.0 * self.panel_lines(),
+            Path::Direct | Path::Panel if is_far => 42.0 * self.panel_lines().sqrt(),
+            Path::Panel => 25.0,
+            Path::Stream if is_in_memory => 13.0,
+            Path::Stream if is_far => 21.0,
+            _ => 128.0,
         };
-        k.min(self.rows * self.terms()) * cols * size as f64 / bytes_per_cycle
+        // The thread's next task finds no more of it in the cache than that holds.
+        let bytes = k.min(self.rows * self.terms()) * cols * size as f64;
+        let is_lost = matches!(path, Path::Direct | Path::Panel | Path::Prepacked) && bytes > cache_budget() as f64;
+        bytes / bytes_per_cycle + if is_lost { bytes / 80.0 } else { 0.0 }
     }
 
     /// Finishing the sums.
@@ -143,6 +171,6 @@ impl Model<'_> {
             false if self.cols < n => self.rows,
             _ => 0.0,
         };
-        30.0 * edges + self.col_blocks * outlet.cycles(tiling, self.rows, self.cols as f64 / self.col_blocks)
+        17.0 * edges + 0.35 * self.col_blocks * outlet.cycles(tiling, self.rows, self.cols as f64 / self.col_blocks)
     }
 }

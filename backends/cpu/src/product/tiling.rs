@@ -206,7 +206,8 @@ impl Tiling {
                 words / lanes as f64 * 1.15 * step.max(height + vectors)
                     + passes * (10.0 + if cols > 1 { 8.0 } else { 4.0 } * height)
             } else if granule > 1 {
-                words * step + passes * (150.0 + 2.0 * height * vectors)
+                // With all eight registers in use, storing one tile's sums does not overlap the next one's steps.
+                words * step + passes * (60.0 + height * height * vectors / 6.0)
             } else {
                 // The loads themselves, and half a line a cycle from the second-level cache.
                 let loads = (PROCESSOR.load_cycles * (height + vectors))
