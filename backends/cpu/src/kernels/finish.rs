@@ -119,12 +119,18 @@ unsafe fn combine<I: Isa, T: Element>(epilogue: &Epilogue, sums: Matrix, rows: u
     }
 }
 
+/// Bytes from a row of the output to the one that is prefetched meanwhile.
+#[inline(always)]
+fn rows_ahead(out: Matrix, cols: usize) -> isize {
+    (1024 / cols).clamp(1, 16) as isize * out.row
+}
+
 /// Rounds sums of f32 to contiguous rows of `O`.
 #[inline(always)]
 unsafe fn convert<I: Isa, O: Element>(out: Matrix, sums: Matrix, rows: usize, cols: usize) {
     let (lanes, size) = (I::BYTES / 4, size_of::<O>());
     let is_gapless = [out.row, sums.row] == [size, 4].map(|size| (size * cols) as isize);
-    let ahead = if is_gapless { 2048 } else { (1024 / cols).clamp(1, 16) as isize * out.row };
+    let ahead = if is_gapless { 2048 } else { rows_ahead(out, cols) };
     let (rows, cols) = if is_gapless { (1, rows * cols) } else { (rows, cols) };
     for row in 0..rows {
         let (to, from) = (out.from(row, 0).at, sums.from(row, 0).at);
@@ -134,10 +140,22 @@ unsafe fn convert<I: Isa, O: Element>(out: Matrix, sums: Matrix, rows: usize, co
                 I::narrow::<O>(to, I::load_words(from, 4 * cols), cols);
                 continue;
             }
-            // The last vector overlaps the one before it.
-            for col in (0..cols).step_by(lanes).map(|col| col.min(cols - lanes)) {
+            let (round, mut col) = (
+                #[inline(always)]
+                |col: usize| I::narrow::<O>(to.add(size * col), I::load(from.add(4 * col)), lanes),
+                0,
+            );
+            while col + 2 * lanes <= cols {
                 prefetch::<false>(to.add(size * col).wrapping_offset(ahead));
-                I::narrow::<O>(to.add(size * col), I::load(from.add(4 * col)), lanes);
+                round(col);
+                round(col + lanes);
+                col += 2 * lanes;
+            }
+            while col < cols {
+                prefetch::<false>(to.add(size * col).wrapping_offset(ahead));
+                // The last vector overlaps the one before it.
+                round(col.min(cols - lanes));
+                col += lanes;
             }
         }
     }
@@ -151,7 +169,7 @@ unsafe fn combine_rows<I: Isa, T: Element, const USUAL: bool>(
     rows: usize,
     cols: usize,
 ) {
-    let (lanes, ahead) = (I::BYTES / size_of::<T>(), (1024 / cols).clamp(1, 16) as isize * whole.out.row);
+    let (lanes, ahead) = (I::BYTES / size_of::<T>(), rows_ahead(whole.out, cols));
     // SAFETY: the caller keeps the contract of `Finisher`.
     unsafe {
         let (alpha, beta) = (I::splat(T::from_f64(whole.alpha)), I::splat(T::from_f64(whole.beta)));

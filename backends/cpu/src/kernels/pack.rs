@@ -53,6 +53,8 @@ impl Pack {
         };
         if self.from.col == size as isize && follows(&self, self.from.row, self.to_row) {
             (self.depth, self.words, self.lines) = (self.depth * self.lines, self.words * self.lines, 1);
+            // The one line has no next row, so this only says how far ahead to prefetch.
+            self.from.row = 8 * LINE as isize;
             if follows(&self, self.from_next, self.to_next) {
                 (self.depth, self.words, self.count) = (self.depth * self.count, self.words * self.count, 1);
             }
@@ -207,6 +209,14 @@ impl<M: Mac, S: Element, const ALONG: bool, const ACROSS: bool> Packing<M, S, AL
             let (to, mut place, mut word) = (self.0.to.wrapping_add(row * self.0.to_row), (0, 0), 0);
             // SAFETY: see the type.
             unsafe {
+                while !ACROSS && !strided && row < whole_rows && word + 4 * Self::LANES <= whole_words {
+                    const FOUR: usize = 4;
+                    unroll!(i < FOUR => {
+                        let vector = self.read::<true>(row, word + i * Self::LANES, false, ahead);
+                        M::Isa::store(to.add(place.0 + i * M::Isa::BYTES), vector);
+                    });
+                    (word, place.0) = (word + FOUR * Self::LANES, place.0 + FOUR * M::Isa::BYTES);
+                }
                 while !strided && row < whole_rows && word + Self::LANES <= whole_words {
                     M::Isa::store(to.add(place.0), self.read::<true>(row, word, false, ahead));
                     self.advance(&mut place);

@@ -40,13 +40,13 @@ pub(super) fn duration(blocking: &Blocking, shape: &Shape) -> f64 {
     let parts = |length: usize, part: usize| length.max(1) as f64 / part.max(1) as f64;
     let even_share = entries * parts(m, rows) * parts(n, cols) * parts(k, terms) / threads as f64;
     // Cores never run quite evenly, so a part of one task goes to waiting for the slowest: the more, the more cores.
-    let (waiting, claim) = if threads > 1 { ((0.09 + 0.025 * threads as f64).min(0.5), 650.0) } else { (0.0, 0.0) };
+    let waiting = if threads > 1 { (0.09 + 0.025 * threads as f64).min(0.5) } else { 0.0 };
     let tasks = 0.4 * share + 0.6 * even_share + waiting;
     // A share goes down the rows. It may start in the middle of its columns, and then its thread helps with others.
     let straddles = share % down != 0.0 && down % share != 0.0;
     let blocks_of_b = ((share / down).ceil() + f64::from(straddles)).min(share) + 1.4 * waiting;
     let reduction = if splits > 1 { 1000.0 + 0.2 * entries * (splits * m * n) as f64 } else { 0.0 };
-    tasks * (claim + model.all_but_b()) + if blocking.keeps_b() { blocks_of_b } else { tasks } * model.b() + reduction
+    tasks * model.all_but_b() + if blocking.keeps_b() { blocks_of_b } else { tasks } * model.b() + reduction
 }
 
 impl<'a> Model<'a> {
@@ -58,7 +58,7 @@ impl<'a> Model<'a> {
     }
 
     fn all_but_b(&self) -> f64 {
-        250.0 + self.sums() * (1.0 + self.slowdown()) + self.a() + self.output()
+        900.0 + self.sums() * (1.0 + self.slowdown()) + self.a() + self.output()
     }
 
     /// The terms of a sum. Starting a segment costs about as much as a part of one more step.
@@ -171,6 +171,6 @@ impl<'a> Model<'a> {
             false if self.cols < n => self.rows,
             _ => 0.0,
         };
-        17.0 * edges + 0.35 * self.col_blocks * outlet.cycles(tiling, self.rows, self.cols as f64 / self.col_blocks)
+        17.0 * edges + self.col_blocks * outlet.cycles(tiling, self.rows, self.cols as f64 / self.col_blocks)
     }
 }

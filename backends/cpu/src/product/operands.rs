@@ -164,14 +164,14 @@ impl Outlet {
 
     /// Roughly the cycles of [`finish`](Self::finish), for a call that has alpha and beta of 1.
     pub(super) fn cycles(&self, tiling: &Tiling, rows: f64, cols: f64) -> f64 {
-        let vectors = |rows: f64, cols: f64| 40.0 + rows * (4.0 + 8.0 * (cols / self.engine.lanes as f64).ceil());
+        let vectors = |rows: f64, cols: f64| 40.0 + rows * (2.0 + 2.7 * (cols / self.engine.lanes as f64).ceil());
         match (self.direct, self.flipped) {
             (true, _) => 0.0,
             (_, false) => vectors(rows, cols),
             _ if cols == 1.0 => vectors(cols, rows),
             _ => {
                 4.0 * vectors(cols, rows)
-                    + tiling.packing_cycles(cols, rows * self.engine.terms as f64, [false, true], false)
+                    + 0.35 * tiling.packing_cycles(cols, rows * self.engine.terms as f64, [false, true], false)
             }
         }
     }

@@ -25,6 +25,22 @@ const MOST_BYTES: usize = 192 << 10;
 /// Bytes that the products of a group may take up, so that they stay in the first-level cache.
 const GROUP_BYTES: usize = 20 << 10;
 
+/// Bytes of one product's A, B and sums in scratch memory. Zero stands for one that is used where it is.
+#[derive(Clone, Copy)]
+struct Copies {
+    a: usize,
+    b: usize,
+    sums: usize,
+    /// Whether B is only widened, and keeps its rows. A gapless batch of those is converted as one long line.
+    b_is_flat: bool,
+}
+
+impl Copies {
+    fn bytes(&self) -> usize {
+        self.a + self.b + self.sums
+    }
+}
+
 /// The strides of a group's kernels, for one place that their sums can go to.
 struct Route {
     sweep: Sweep<'static>,
@@ -97,10 +113,7 @@ pub(super) struct Small {
     routes: [Route; 2],
     /// Cache lines of the next group's A and B to ask for before each tile.
     lines_per_tile: [usize; 2],
-    /// Bytes of one product's packed A, packed B and sums. Zero stands for one that is used where it is.
-    a_bytes: usize,
-    b_bytes: usize,
-    sums_bytes: usize,
+    copies: Copies,
     /// Whether this is one product that needs nothing but its tiles, if alpha is 1.
     is_bare: bool,
     /// Whether a group's sums and epilogue are those of one tall matrix.
@@ -113,9 +126,9 @@ pub(super) struct Small {
 }
 
 impl Route {
-    fn both(shape: &Shape, tiling: &Tiling, outlet: &Outlet, packed: [usize; 3], group: usize) -> [Self; 2] {
+    fn both(shape: &Shape, tiling: &Tiling, outlet: &Outlet, copies: &Copies, group: usize) -> [Self; 2] {
         let (Product { dtype, a, b, out, .. }, engine, k) = (&shape.product, tiling.engine, shape.product.k as usize);
-        let [a_bytes, b_bytes, sums_bytes] = packed.map(|bytes| bytes as isize);
+        let [a_bytes, b_bytes, sums_bytes] = [copies.a, copies.b, copies.sums].map(|bytes| bytes as isize);
         let [word, width, depth] = [engine.word(), tiling.width, tiling.depth(k)].map(|value| value as isize);
         // Each operand's steps down, across and to the next product.
         let steps = |layout: &Layout, dtype: DType| {
@@ -123,7 +136,9 @@ impl Route {
         };
         let (mut a, mut b) = (steps(a, *dtype), steps(b, *dtype));
         a = if a_bytes > 0 { [depth * word, word, a_bytes] } else { [a[0], a[1] * engine.terms as isize, a[2]] };
-        if b_bytes > 0 {
+        if copies.b_is_flat {
+            b = [shape.product.n as isize * word, word, b_bytes];
+        } else if b_bytes > 0 {
             b = [width * word, tiling.packed_depth(k) as isize * word, b_bytes];
         }
         let a_ahead = match (a_bytes, tiling.is_dot() && group == 1) {
@@ -145,7 +160,7 @@ impl Route {
                 b_block: 0,
                 a_ahead,
                 b_ahead: 0,
-                b_is_padded: b_bytes > 0,
+                b_is_padded: b_bytes > 0 && !copies.b_is_flat,
                 store: Store { narrow, ..Store::SUMS },
             },
             next: Places { a: a[2], b: b[2], carry: carry[2], out: out[2] },
@@ -178,16 +193,22 @@ impl Small {
         if dots && !(shape.suits_dots(engine) && shape.b_contiguous()[0]) {
             return None;
         }
-        let b_in_place = if dots { Some(Kind::Dots) } else { shape.b_in_place(engine) };
+        // A few strips widen whole vectors of B as fast themselves, and many are worth padding its rows.
+        let b_is_flat = !dots
+            && (engine.terms == 1 && !engine.is_verbatim())
+            && (shape.b_contiguous()[1] && n <= 64)
+            && if n.is_multiple_of(engine.lanes) { m > 6 } else { m < 32 && (n < 2 * engine.lanes || m > 16) };
+        let b_in_place = if dots { Some(Kind::Dots) } else { shape.b_in_place(engine).filter(|_| !b_is_flat) };
         let tiling = Tiling::best(engine, b_in_place.unwrap_or(Kind::Tiles).for_bands(engine, m), m, n);
         let outlet = Outlet::new(&tiling, &product);
-        let lines = |wanted: bool, bytes: usize| if wanted { bytes.next_multiple_of(LINE) } else { 0 };
-        let a_bytes = lines(!dots && !shape.a_is_words(engine), m * tiling.depth(k) * word);
-        let b_bytes = lines(b_in_place.is_none(), n.next_multiple_of(tiling.width) * tiling.packed_depth(k) * word);
+        let a_bytes = if dots || shape.a_is_words(engine) { 0 } else { m * tiling.depth(k) * word };
+        let b_cols = if b_is_flat { n } else { n.next_multiple_of(tiling.width) };
+        let b_bytes = if b_in_place.is_some() { 0 } else { b_cols * tiling.packed_depth(k) * word };
         let sums_bytes = if outlet.in_place { 0 } else { m * outlet.sums_pitch(n) };
         if a_bytes.max(b_bytes).max(sums_bytes) > MOST_BYTES {
             return None;
         }
+        let copies = Copies { a: a_bytes, b: b_bytes, sums: sums_bytes, b_is_flat };
         let mut tiles = Tile::cover(&tiling, m, n);
 
         let packing = |bytes: usize, lines: usize, contiguous, across| {
@@ -207,7 +228,7 @@ impl Small {
         let cycles = setup + each * count.div_ceil(threads) as f64 + if threads > 1 { handover } else { 0.0 };
         // With more than one tile the operands and the output have to stay in the cache too.
         let revisited = if tiles.len() > 1 { (m + n) * k * size + m * n * word } else { 0 };
-        let fitting = GROUP_BYTES.checked_div(a_bytes + b_bytes + sums_bytes + revisited).unwrap_or(count);
+        let fitting = GROUP_BYTES.checked_div(copies.bytes() + revisited).unwrap_or(count);
         // A product of many tiles fills its own calls, and is better read in order.
         let group = if product.is_indirect() || tiles.len() >= 6 { 1 } else { fitting.max(1) };
         tiles.dedup_by(|next, run| group.min(count) == 1 && run.join(next, k));
@@ -225,7 +246,7 @@ impl Small {
         };
         let lines_per_tile = [share(&product.a, m * k, a_bytes > 0 || k <= 16), share(&product.b, k * n, true)];
         let stacks = !outlet.flipped && sums_bytes > 0 && stacks(&product);
-        let routes = Route::both(shape, &tiling, &outlet, [a_bytes, b_bytes, sums_bytes], group);
+        let routes = Route::both(shape, &tiling, &outlet, &copies, group);
         Some(Self {
             product,
             tiling,
@@ -233,10 +254,8 @@ impl Small {
             tiles,
             routes,
             lines_per_tile,
-            a_bytes,
-            b_bytes,
-            sums_bytes,
-            is_bare: count == 1 && a_bytes | b_bytes | sums_bytes == 0 && engine.granule == 1 && !product.is_indirect(),
+            copies,
+            is_bare: count == 1 && copies.bytes() == 0 && engine.granule == 1 && !product.is_indirect(),
             stacks,
             group,
             per_task,
@@ -264,8 +283,7 @@ impl Small {
     #[inline(never)]
     unsafe fn run_batch(&self, args: &ProductArgs) -> Result<()> {
         let count = self.product.count() as usize;
-        let memory =
-            || if self.a_bytes | self.b_bytes | self.sums_bytes == 0 { Ok(ptr::null_mut()) } else { scratch::get() };
+        let memory = || if self.copies.bytes() == 0 { Ok(ptr::null_mut()) } else { scratch::get() };
         let (scratch, shared) = (memory()?, Shared::new(args));
         // SAFETY: the caller vouches for the arguments, and each task has its own products.
         unsafe {
@@ -296,7 +314,9 @@ impl Small {
     /// Runs `count` products that follow each other on the inner batch axis.
     #[inline(always)]
     unsafe fn run_group(&self, args: &ProductArgs, first: [usize; 2], count: usize, scratch: *mut u8) {
-        let Self { product, tiling, outlet, a_bytes, b_bytes, sums_bytes, .. } = self;
+        let Self { product, tiling, outlet, copies, .. } = self;
+        let Copies { a: a_bytes, b: b_bytes, sums: sums_bytes, b_is_flat } = *copies;
+        let [a_room, b_room] = [a_bytes, b_bytes].map(|bytes| (count * bytes).next_multiple_of(LINE));
         let ([m, n, k], engine) = ([product.m, product.n, product.k].map(|length| length as usize), tiling.engine);
         let (out, store) = (&product.out, outlet.store(args));
         let route @ Route { sweep, right, .. } = &self.routes[usize::from(store.is_some())];
@@ -306,19 +326,23 @@ impl Small {
             let (a, b) = (operand(args.a, &product.a), operand(args.b, &product.b));
             let mut at = Places { a: a.at, b: b.at, carry: ptr::null_mut(), out: ptr::null_mut() };
             let from_next = |layout: &Layout| layout.batch[1] as isize * product.dtype.size() as isize;
-            if *a_bytes > 0 {
+            if a_bytes > 0 {
                 at.a = scratch;
                 let job = Pack::new(a, [m, k], sweep.depth, at.a, sweep.down.a as usize);
-                (engine.pack_along)(&Pack { count, from_next: from_next(&product.a), to_next: *a_bytes, ..job });
+                (engine.pack_along)(&Pack { count, from_next: from_next(&product.a), to_next: a_bytes, ..job });
             }
-            if *b_bytes > 0 {
-                at.b = scratch.add(count * a_bytes);
-                let job = Pack::new(b.transposed(), [n, k], tiling.packed_depth(k), at.b, sweep.b_step as usize);
-                let job = Pack { to_panel: right.b as usize, bias: engine.bias, ..job };
-                (engine.pack_across)(&Pack { count, from_next: from_next(&product.b), to_next: *b_bytes, ..job });
+            if b_bytes > 0 {
+                at.b = scratch.add(a_room);
+                let (pack, job) = if b_is_flat {
+                    (engine.pack_along, Pack::new(b, [k, n], n, at.b, sweep.b_step as usize))
+                } else {
+                    let job = Pack::new(b.transposed(), [n, k], tiling.packed_depth(k), at.b, sweep.b_step as usize);
+                    (engine.pack_across, Pack { to_panel: right.b as usize, bias: engine.bias, ..job })
+                };
+                pack(&Pack { count, from_next: from_next(&product.b), to_next: b_bytes, ..job });
             }
             if store.is_none() {
-                at.out = scratch.add(count * (a_bytes + b_bytes));
+                at.out = scratch.add(a_room + b_room);
             } else {
                 at.out = Matrix::entry(args.out, &out.layout, out.dtype, first).at;
                 if out.input != Input::None {

@@ -48,7 +48,7 @@ pub(super) unsafe fn run(members: usize, tasks: usize, work: &(dyn Fn(Claims<'_>
     unsafe {
         SEATS.run_lent(members, tasks, work, |take_part| {
             lender.as_ref().broadcast(&|member| {
-                // Tasks count on their thread's scratch memory.
+                // Tasks count on their thread's scratch memory. A thread that is not wanted needs none.
                 if member < members && scratch::get().is_ok() {
                     take_part(member);
                 }
