@@ -37,6 +37,6 @@ pub(crate) fn cache_lookup<'py>(
     if let Some(limit) = &limit {
         lookup = lookup.limit(limit.view(target)?);
     }
-    operands.finish(&[Some(&tags), misses.as_ref(), limit.as_ref()], Some(&out), |stream| lookup.run(stream))?;
+    operands.finish(&[Some(&tags), misses.as_ref(), limit.as_deref()], Some(&out), |stream| lookup.run(stream))?;
     Ok(out.object.clone())
 }

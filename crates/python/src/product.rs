@@ -25,11 +25,11 @@ struct Epilogue<'a, 'py> {
     tf32: bool,
 }
 
-/// The epilogue's arrays, and its other settings.
+/// The epilogue's arrays, and its other settings. Boxes spare a tiny call the copying of absent arrays.
 struct Resolved<'py> {
-    input: Option<Array<'py>>,
-    left: Option<Array<'py>>,
-    right: Option<Array<'py>>,
+    input: Option<Box<Array<'py>>>,
+    left: Option<Box<Array<'py>>>,
+    right: Option<Box<Array<'py>>>,
     out: Array<'py>,
     alpha: f64,
     beta: f64,
@@ -84,14 +84,14 @@ impl<'py> Resolved<'py> {
         if let Some(right) = &self.right {
             product = product.right_alpha(right.view(target)?);
         }
-        let read = [Some(other), self.input.as_ref(), self.left.as_ref(), self.right.as_ref()];
+        let read = [Some(other), self.input.as_deref(), self.left.as_deref(), self.right.as_deref()];
         operands.finish(&read, Some(&self.out), |stream| product.run(stream))?;
         Ok(self.out.object.clone())
     }
 }
 
 /// Scales along one axis of the output's four: a vector or a batch of them, or a column or row that broadcasts.
-fn oriented<'py>(mut scales: Array<'py>, out: &[usize], axis: usize) -> PyResult<Array<'py>> {
+fn oriented<'py>(mut scales: Box<Array<'py>>, out: &[usize], axis: usize) -> PyResult<Box<Array<'py>>> {
     let (len, other) = (out[out.len() + axis - 4], 5 - axis);
     if scales.rank < out.len() && scales.shape[3] == len {
         scales.insert_unit_axis(other);

@@ -167,8 +167,8 @@ impl<'py> Operands<'py> {
         &self,
         name: &'static str,
         object: Option<&Bound<'py, PyAny>>,
-    ) -> PyResult<Option<Array<'py>>> {
-        object.map(|object| self.array(name, object)).transpose()
+    ) -> PyResult<Option<Box<Array<'py>>>> {
+        object.map(|object| self.array(name, object).map(Box::new)).transpose()
     }
 
     /// The caller's output, which must have this shape, or else a new one of the lead's kind.

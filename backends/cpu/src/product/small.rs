@@ -276,7 +276,15 @@ impl Small {
         let [a, b] = [args.a, args.b].map(|operand| operand.cast_mut().cast());
         let (at, route) = (Places { a, b, carry: ptr::null_mut(), out: args.out.cast() }, &self.routes[1]);
         // SAFETY: the caller vouches for the arguments.
-        self.tiles.iter().for_each(|tile| unsafe { tile.run(route, &route.sweep, at, 1) });
+        unsafe {
+            match *self.tiles {
+                // Working out where a lone tile is would take a tenth of its call.
+                [Tile { kernel, rows, cols, strips: 1, panels: 1, .. }] => {
+                    kernel(&route.sweep, &Run::new(at, &route.next, 1, [rows, cols]));
+                }
+                _ => self.tiles.iter().for_each(|tile| tile.run(route, &route.sweep, at, 1)),
+            }
+        }
         Ok(())
     }
 

@@ -206,6 +206,19 @@ mod tests {
     }
 
     #[test]
+    fn a_state_passes_only_between_the_tasks_of_one_thread() {
+        let (handed_on, tasks) = (AtomicUsize::new(0), 8 * count());
+        parallel_for_with(count(), tasks, |owner: &mut Option<_>, _| {
+            if let Some(owner) = owner.replace(thread::current().id()) {
+                assert_eq!(owner, thread::current().id());
+                handed_on.fetch_add(1, Ordering::Relaxed);
+            }
+        });
+        // The caller starts afresh once, if it has waited for the pool.
+        assert!(handed_on.into_inner() >= tasks - count() - 1);
+    }
+
+    #[test]
     fn lent_threads_do_each_task_once_however_many_they_are() {
         struct Scoped(usize);
         impl Lender for Scoped {

@@ -175,6 +175,15 @@ fn several_passes_over_several_blocks() {
     });
 }
 
+/// These are cut into many tasks that find their block of B packed by the one before.
+#[test]
+fn many_rows_past_a_few_blocks() {
+    check_all(21, |rng| {
+        let shape = [rng.usize(200..420), rng.usize(40..200), rng.usize(100..700)];
+        Case { batch: rng.usize(1..3), shape, sparse: None }
+    });
+}
+
 #[test]
 fn sparse() {
     check_all(280, |rng| {
