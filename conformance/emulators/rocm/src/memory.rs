@@ -26,6 +26,13 @@ fn advise(pages: Range<usize>, advice: i32) {
     unsafe { libc::madvise(pages.start as _, pages.len(), advice) };
 }
 
+/// Opens or closes pages of an arena. It takes time for each page that was ever used.
+fn protect(pages: Range<usize>, open: bool) {
+    let access = if open { libc::PROT_READ | libc::PROT_WRITE } else { libc::PROT_NONE };
+    // SAFETY: no reference points into an arena's pages.
+    assert_eq!(unsafe { libc::mprotect(pages.start as _, pages.len(), access) }, 0);
+}
+
 /// The pages that hold an allocation.
 fn pages(address: usize, bytes: usize) -> Range<usize> {
     address / PAGE * PAGE..(address + bytes).next_multiple_of(PAGE)
@@ -49,15 +56,8 @@ impl Default for Arena {
 }
 
 impl Arena {
-    fn set_open(&self, open: bool) {
-        let access = if open { libc::PROT_READ | libc::PROT_WRITE } else { libc::PROT_NONE };
-        // SAFETY: the mapping is this arena's own.
-        assert_eq!(unsafe { libc::mprotect(self.start as _, SPAN, access) }, 0);
-    }
-
-    /// Allocates in the first gap that is wide enough, and leaves the arena open.
-    fn allocate(&mut self, bytes: usize) -> Option<usize> {
-        self.set_open(true);
+    /// Allocates in the first gap that is wide enough, and leaves those pages `open` or closed.
+    fn allocate(&mut self, bytes: usize, open: bool) -> Option<usize> {
         if bytes > CAPACITY - self.allocations.values().sum::<usize>() {
             return None;
         }
@@ -71,8 +71,10 @@ impl Arena {
         advise(start - PAGE..start, MADV_GUARD_INSTALL);
         advise(start..end, MADV_GUARD_REMOVE);
         advise(end..end + PAGE, MADV_GUARD_INSTALL);
+        protect(start..end, true);
         // SAFETY: the pages are free and writable.
         unsafe { ptr::write_bytes(start as *mut u8, 0xff, length.min(SPOILT)) };
+        protect(start..end, open);
         let address = end - bytes.next_multiple_of(ALIGN);
         self.allocations.insert(address, bytes);
         Some(address)
@@ -97,9 +99,7 @@ impl Memory {
     }
 
     pub(crate) fn allocate(&mut self, bytes: usize, pinned: bool) -> Result<usize, hipError_t> {
-        let address = self.arena(pinned).allocate(bytes.max(1));
-        self.set_open(false);
-        address.ok_or(hipErrorOutOfMemory)
+        self.arena(pinned).allocate(bytes.max(1), pinned).ok_or(hipErrorOutOfMemory)
     }
 
     pub(crate) fn free(&mut self, address: usize, pinned: bool) -> Result<(), hipError_t> {
@@ -107,13 +107,16 @@ impl Memory {
             return refuse(hipErrorInvalidValue, "what is freed must be a live allocation of that kind");
         };
         advise(pages(address, bytes), libc::MADV_DONTNEED);
+        protect(pages(address, bytes), false);
         advise(pages(address, bytes.min(SPOILT)), MADV_GUARD_INSTALL);
         Ok(())
     }
 
     /// Opens device memory for queued work, or closes it again.
     pub(crate) fn set_open(&self, open: bool) {
-        self.device.set_open(open);
+        let Arena { start, allocations } = &self.device;
+        let used = allocations.last_key_value().map_or(*start, |(&address, &bytes)| pages(address, bytes).end);
+        protect(*start..used, open);
     }
 
     /// Whether a range lies inside one allocation.
