@@ -166,6 +166,7 @@ impl Blocking {
             _ => Kind::Tiles,
         };
         let kind = if shape.sparse { kind.for_bands(engine, block_m) } else { kind };
+        let kind = kind.for_columns(engine, n - left_over);
         let tiling = Tiling::best(engine, kind, rows, (n - left_over).max(1));
         let budget = cache_budget();
         let pack_b = match path {

@@ -199,7 +199,8 @@ impl Small {
             && (shape.b_contiguous()[1] && n <= 64)
             && if n.is_multiple_of(engine.lanes) { m > 6 } else { m < 32 && (n < 2 * engine.lanes || m > 16) };
         let b_in_place = if dots { Some(Kind::Dots) } else { shape.b_in_place(engine).filter(|_| !b_is_flat) };
-        let tiling = Tiling::best(engine, b_in_place.unwrap_or(Kind::Tiles).for_bands(engine, m), m, n);
+        let tiling =
+            Tiling::best(engine, b_in_place.unwrap_or(Kind::Tiles).for_bands(engine, m).for_columns(engine, n), m, n);
         let outlet = Outlet::new(&tiling, &product);
         let a_bytes = if dots || shape.a_is_words(engine) { 0 } else { m * tiling.depth(k) * word };
         let b_cols = if b_is_flat { n } else { n.next_multiple_of(tiling.width) };

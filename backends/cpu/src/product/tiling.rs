@@ -18,7 +18,16 @@ pub(super) enum Kind {
 impl Kind {
     /// The kind for short bands, of `rows` each, whose B is in the cache.
     pub(super) fn for_bands(self, engine: &Engine, rows: usize) -> Self {
-        if self == Self::Tiles && rows <= 32 && !engine.low.is_empty() { Self::Low } else { self }
+        self.lowered(engine, rows <= 32)
+    }
+
+    /// The kind for so many columns. A few vectors of them, if odd, would leave much work to a slow tile of one.
+    pub(super) fn for_columns(self, engine: &Engine, cols: usize) -> Self {
+        self.lowered(engine, matches!(cols.div_ceil(engine.lanes), 3 | 5 | 9))
+    }
+
+    fn lowered(self, engine: &Engine, wanted: bool) -> Self {
+        if wanted && self == Self::Tiles && !engine.low.is_empty() { Self::Low } else { self }
     }
 }
 
