@@ -45,7 +45,7 @@ pub(super) fn duration(blocking: &Blocking, shape: &Shape) -> f64 {
     // A share goes down the rows. It may start in the middle of its columns, and then its thread helps with others.
     let straddles = share % down != 0.0 && down % share != 0.0;
     let blocks_of_b = ((share / down).ceil() + f64::from(straddles)).min(share) + 1.4 * waiting;
-    let reduction = if splits > 1 { 1000.0 + 0.2 * entries * (splits * m * n) as f64 } else { 0.0 };
+    let reduction = if splits > 1 { 8000.0 + 0.15 * entries * (splits * m * n) as f64 } else { 0.0 };
     tasks * model.all_but_b() + if blocking.keeps_b() { blocks_of_b } else { tasks } * model.b() + reduction
 }
 
@@ -106,10 +106,10 @@ impl<'a> Model<'a> {
             Path::Prepacked | Path::Panel => 0.0,
             Path::Direct if !is_compact(stride, pass_columns * pass_terms) => match stride % 1024 {
                 _ if shape.sparse => 0.3 * later_strips,
-                0 => 0.04 + 0.32 / self.panel_lines() * later_strips,
-                _ => 0.04 + straddling + 0.02 * later_strips,
+                0 => (0.05 + 0.32 / self.panel_lines()) * later_strips,
+                _ => straddling + 0.07 * later_strips,
             },
-            Path::Direct if !shape.sparse => 0.04 + straddling,
+            Path::Direct if !shape.sparse => straddling + 0.05 * later_strips,
             _ => straddling,
         };
         b + if *pack_a || shape.sparse || shape.a_contiguous()[0] { 0.0 } else { 0.02 }
@@ -159,18 +159,22 @@ impl<'a> Model<'a> {
         // The thread's next task finds no more of it in the cache than that holds.
         let bytes = k.min(self.rows * self.terms()) * cols * size as f64;
         let is_lost = matches!(path, Path::Direct | Path::Panel | Path::Prepacked) && bytes > cache_budget() as f64;
-        bytes / bytes_per_cycle + if is_lost { bytes / 80.0 } else { 0.0 }
+        let copying = if is_far && path == Path::Panel { bytes / 128.0 } else { 0.0 };
+        bytes / bytes_per_cycle + copying + if is_lost { bytes / 80.0 } else { 0.0 }
     }
 
     /// Finishing the sums.
     fn output(&self) -> f64 {
         let (Blocking { tiling, outlet, .. }, [m, n, _]) = (self.blocking, self.shape.lengths());
         // Where a task ends inside the output's contiguous lines, it may share a cache line with its neighbour.
-        let edges = match outlet.flipped {
-            true if self.rows < m as f64 => self.cols as f64,
-            false if self.cols < n => self.rows,
-            _ => 0.0,
+        let out = &self.shape.product.out;
+        let (edges, length, stride) = match outlet.flipped {
+            true if self.rows < m as f64 => (self.cols as f64, self.rows as usize, out.layout.col),
+            false if self.cols < n => (self.rows, self.cols, out.layout.row),
+            _ => (0.0, 0, 0),
         };
-        17.0 * edges + self.col_blocks * outlet.cycles(tiling, self.rows, self.cols as f64 / self.col_blocks)
+        let is_shared = !((length | stride as usize).wrapping_mul(out.dtype.size())).is_multiple_of(LINE);
+        let finishing = outlet.cycles(tiling, self.rows, self.cols as f64 / self.col_blocks);
+        edges * if is_shared { 45.0 } else { 15.0 } + self.col_blocks * finishing
     }
 }
