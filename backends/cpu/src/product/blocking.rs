@@ -131,7 +131,7 @@ impl Blocking {
         Some(deep.filter(|deep| deep.cycles < usual.cycles).unwrap_or(usual))
     }
 
-    /// The same for passes of the usual length, or `deep` ones, which are as long as a single panel of B allows.
+    /// The same for passes of the usual length, or `deep` ones, which leave room for only a panel or two of B.
     fn with_passes(engine: &'static Engine, shape: &Shape, path: Path, deep: bool) -> Option<Self> {
         let ([m, n, k], [block_m, block_k]) = (shape.lengths(), shape.block);
         let (dot, word) = (path == Path::Dot, engine.word());
@@ -179,7 +179,7 @@ impl Blocking {
         let by_panel = path == Path::Panel || (path == Path::Direct && is_far);
         let longest = 2 * budget / (tiling.width * word);
         let most_words = match path {
-            _ if deep => longest / 2,
+            _ if deep => budget / (tiling.width * word).max(2 * LINE),
             // Each pass adds to all the sums, and each row of B in it is one more stream from memory.
             Path::Stream if pack_b => 64,
             Path::Stream => {

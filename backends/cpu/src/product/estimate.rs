@@ -45,7 +45,7 @@ pub(super) fn duration(blocking: &Blocking, shape: &Shape) -> f64 {
     // A share goes down the rows. It may start in the middle of its columns, and then its thread helps with others.
     let straddles = share % down != 0.0 && down % share != 0.0;
     let blocks_of_b = ((share / down).ceil() + f64::from(straddles)).min(share) + 1.4 * waiting;
-    let reduction = if splits > 1 { 8000.0 + 0.15 * entries * (splits * m * n) as f64 } else { 0.0 };
+    let reduction = if splits > 1 { 500.0 * threads as f64 + 0.15 * entries * (splits * m * n) as f64 } else { 0.0 };
     tasks * model.all_but_b() + if blocking.keeps_b() { blocks_of_b } else { tasks } * model.b() + reduction
 }
 
@@ -125,7 +125,9 @@ impl<'a> Model<'a> {
         let each = each + if shape.a_contiguous()[0] { 0.0 } else { 3.0 * self.depth as f64 };
         let packing = if *pack_a && !aligns_a { self.segments * self.rows / band as f64 * each } else { 0.0 };
         let bytes = self.rows * self.terms() * tiling.engine.input.size() as f64;
-        packing + if *by_panel { 1.0 } else { self.col_blocks } * bytes / 48.0
+        let [m, _, k] = shape.lengths().map(|length| length as f64);
+        let is_in_memory = !shape.sparse && m * k * tiling.engine.input.size() as f64 > 2.0 * CACHED_BYTES as f64;
+        packing + if *by_panel { 1.0 } else { self.col_blocks } * bytes / if is_in_memory { 16.0 } else { 48.0 }
     }
 
     /// Packing or fetching B.
