@@ -98,6 +98,12 @@ template <bool K_MAJOR, int LINES = 16> DEVICE void load_fragment(u32 (&r)[4], u
   load_fragment<K_MAJOR, LINES>(r, line, term, [&](int run, int byte) { return tile + run * pitch + byte; });
 }
 
+// An f32 operand rounded to TF32. `mma` would truncate it.
+DEVICE u32 round_to_tf32(u32 bits) {
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(bits_to_f32(bits)));
+  return bits;
+}
+
 // sums += a * b for 16 rows, 8 columns and MMA_K terms; for f32 the operands are TF32. Lane `l` holds `sums[i]` of
 // row `l / 4 + 8 * (i / 2)` and column `2 * (l % 4) + i % 2`.
 #if IN_TYPE == I8

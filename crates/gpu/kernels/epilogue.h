@@ -138,18 +138,22 @@ DEVICE i32 finish_whole(const Epilogue *e, const Targets *at, i64 i, i64 j, i32 
 }
 #endif
 
-DEVICE void store_result(const Epilogue *e, const Targets *at, i64 i, i64 j, Sum sum) {
-  i64 index = i * e->out.row + j * e->out.col;
+// The two halves of `store_result`. The compiler moves no load past a store, so some kernels finish several sums before
+// they put the first. Between the two, the f32 result of an integer sum is held as its bits.
+DEVICE Sum result_of(const Epilogue *e, const Targets *at, i64 i, i64 j, Sum sum) {
 #if IN_TYPE == I8
-  if (out_type(e) == I32) {
-    AT(i32, at->out, index) = finish_whole(e, at, i, j, sum);
-    return;
-  }
+  if (out_type(e) == I32) return finish_whole(e, at, i, j, sum);
 #endif
-  Real value = finish(e, (Real)sum, row_factor(e, at, i) * col_factor(e, at, j), input_at(e, at, i, j));
-#if IN_TYPE == F64
-  AT(double, at->out, index) = value;
-#else
-  store_f32(at->out, index, out_type(e), value);
-#endif
+  const Real result = finish(e, (Real)sum, row_factor(e, at, i) * col_factor(e, at, j), input_at(e, at, i, j));
+  return IN_TYPE == I8 ? (Sum)f32_to_bits((float)result) : (Sum)result;
+}
+
+DEVICE void put_result(const Epilogue *e, const Targets *at, i64 i, i64 j, Sum result) {
+  const i64 index = i * e->out.row + j * e->out.col;
+  if (IN_TYPE == F64 || TYPE_BYTES(out_type(e)) > 2) AT(Sum, at->out, index) = result;
+  else store_f32(at->out, index, out_type(e), IN_TYPE == I8 ? bits_to_f32((u32)result) : (float)result);
+}
+
+DEVICE void store_result(const Epilogue *e, const Targets *at, i64 i, i64 j, Sum sum) {
+  put_result(e, at, i, j, result_of(e, at, i, j, sum));
 }

@@ -83,7 +83,7 @@ template <int MN, int EXTENT, int SHIFTED> struct Operand {
       const int row = first + i % 2 * 8, from = term + i / 2 * 8;
       const u32 block = tile + (MN ? from * PITCH + 2 * row : row * PITCH + 2 * from);
       if (SHIFTED) fragment[i] = __byte_perm(shared_at<u16>(block + picks[0]), shared_at<u16>(block + picks[1]), 0x5410);
-      if (IN_TYPE == F32) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(fragment[i]) : "f"(bits_to_f32(fragment[i])));
+      if (IN_TYPE == F32) fragment[i] = round_to_tf32(fragment[i]);
     }
 #endif
   }

@@ -173,10 +173,10 @@ DEVICE void store_directly(const ProductParams *q, u64 crow, u64 col, const Sum 
 #endif
       // Columns past the end read the last one's operands, since a branch would make each load wait for the one before.
       UNROLL for (int i = 0; i < 8; i++) {
-        slice[i] = result_of(&q->epilogue, near, i / 4 * 8 + i % 2, min((i & 2) * 4ll, q->n - 1 - column), slice[i]);
+        slice[i] = result_of(&q->epilogue, &near, i / 4 * 8 + i % 2, min((i & 2) * 4ll, q->n - 1 - column), slice[i]);
       }
       UNROLL for (int i = 0; i < 8; i++) {
-        if (column + (i & 2) * 4 < q->n) put_result(&q->epilogue, near, i / 4 * 8 + i % 2, (i & 2) * 4, slice[i]);
+        if (column + (i & 2) * 4 < q->n) put_result(&q->epilogue, &near, i / 4 * 8 + i % 2, (i & 2) * 4, slice[i]);
       }
       if (THREE_TERMS) __syncwarp();
     }

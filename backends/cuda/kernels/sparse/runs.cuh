@@ -105,9 +105,13 @@ template <typename SumOf> DEVICE void finish_tile(const RunParams &p, const Tile
     sum *= UNSCALE;
     if (!isfinite(sum)) sum = plain_sum(p.product, p.crow, p.col, tile.entry, top + element.row(), tile.left + element.column());
 #endif
-    return result_of(e, near(element), element.down, element.across, sum);
+    const Targets from = near(element);
+    return result_of(e, &from, element.down, element.across, sum);
   };
-  for_each(p, tile, result, [&](Element it, Sum result) { put_result(e, near(it), it.down, it.across, result); });
+  for_each(p, tile, result, [&](Element element, Sum result) {
+    const Targets from = near(element);
+    put_result(e, &from, element.down, element.across, result);
+  });
 }
 
 // Writes a tile whose sums are `own(element)`. Of a row's runs, the last to finish adds all of them in their own

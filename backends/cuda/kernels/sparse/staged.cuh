@@ -100,10 +100,9 @@ DEVICE void split_pair(u32 first, u32 second, u32 (&terms)[3]) {
   split({bits_to_f32(first), bits_to_f32(second)}, terms[0], terms[1], terms[2]);
 }
 
-// Rounds the operands of a TF32 product, which `mma` would truncate.
 DEVICE void round_operands(u32 (&r)[4]) {
   if constexpr (IN_TYPE == F32 && !THREE_TERMS) {
-    UNROLL for (int i = 0; i < 4; i++) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(r[i]) : "f"(bits_to_f32(r[i])));
+    UNROLL for (int i = 0; i < 4; i++) r[i] = round_to_tf32(r[i]);
   }
 }
 
