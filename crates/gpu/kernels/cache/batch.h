@@ -31,12 +31,17 @@ DEVICE Miss load_miss(const CacheParams *p, u64 position) {
   return miss;
 }
 
+// The bits of a table entry that hold a position. The others hold bits of the key's hash, which spare reading most keys.
+DEVICE u32 position_bits(const CacheParams *p) { return 2 * p->capacity - 1; }
+
 // Enters the key at `position` in a hash table that is at most half full. Gives the key's entry, and what that held:
-// zero if this call made it.
+// zero if this call made it. The longest search sets a launch's time, and growing steps keep that short.
 DEVICE u32 enter_key(const CacheParams *p, u32 position, i64 key, u32 *entry) {
-  const u32 mask = 2 * p->capacity - 1;
-  for (*entry = (u32)(hash_key(key) >> 32) & mask;; *entry = (*entry + 1) & mask) {
-    const u32 holder = atomic_cas_u32(SEEN(p) + *entry, 0u, position + 1);
-    if (!holder || integer(&p->keys, holder - 1) == key) return holder;
+  const u64 hash = hash_key(key);
+  const u32 mask = position_bits(p), mark = (u32)hash & ~mask;
+  *entry = (u32)(hash >> 32) & mask;
+  for (u32 step = 1;; *entry = (*entry + step++) & mask) {
+    const u32 holder = atomic_cas_u32(SEEN(p) + *entry, 0u, mark | (position + 1));
+    if (!holder || ((holder & ~mask) == mark && integer(&p->keys, (holder & mask) - 1) == key)) return holder;
   }
 }
