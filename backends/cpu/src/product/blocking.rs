@@ -128,7 +128,9 @@ impl Blocking {
         let may_deepen =
             usual.many_passes && !shape.sparse && matches!(path, Path::Packed | Path::Prepacked | Path::Fringe);
         let deep = may_deepen.then(|| Self::with_passes(engine, shape, path, true)).flatten();
-        Some(deep.filter(|deep| deep.cycles < usual.cycles).unwrap_or(usual))
+        // With few rows, deep passes take longer than their estimate says.
+        let handicap = if shape.product.m < 192 { 1.08 } else { 1.0 };
+        Some(deep.filter(|deep| handicap * deep.cycles < usual.cycles).unwrap_or(usual))
     }
 
     /// The same for passes of the usual length, or `deep` ones, which leave room for only a panel or two of B.
@@ -345,7 +347,7 @@ impl Blocking {
     /// Whether a task has only one block of B, which the thread's next task then finds packed if it has the same columns.
     pub(super) fn keeps_b(&self) -> bool {
         let is_one_pass = !self.many_passes || (self.grid.splits > 1 && self.grid.terms <= self.pass_terms);
-        self.pack_b && is_one_pass && self.grid.cols <= self.block_cols
+        self.pack_b && is_one_pass && !self.keeps_a()
     }
 
     fn regions(&self, shape: &Shape) -> Regions {
