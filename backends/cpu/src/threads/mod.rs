@@ -152,15 +152,15 @@ pub(crate) fn parallel_for(threads: usize, tasks: usize, task: impl Fn(usize) + 
 /// [`parallel_for`] with a state that a task leaves for the next one on its thread. Nothing else runs between the two.
 #[inline]
 pub(crate) fn parallel_for_with<S: Default>(threads: usize, tasks: usize, task: impl Fn(&mut S, usize) + Sync) {
-    let run = |indices: &mut dyn Iterator<Item = usize>| {
+    #[inline]
+    fn in_turn<S: Default>(indices: impl Iterator<Item = usize>, task: impl Fn(&mut S, usize)) {
         let mut state = S::default();
         indices.for_each(|index| task(&mut state, index));
-    };
+    }
     if threads.min(tasks) > 1 {
-        share(threads, tasks, &run);
+        share(threads, tasks, &|indices| in_turn(indices, &task))
     } else {
-        let mut state = S::default();
-        (0..tasks).for_each(|index| task(&mut state, index));
+        in_turn(0..tasks, &task)
     }
 }
 
