@@ -64,10 +64,12 @@ class Bsr(_native.Bsr):
             raise ValueError(f"`dense` has shape {shape}, which is no whole number of blocks of {(rows, cols)}")
         grid = dense.reshape(shape[0] // rows, rows, shape[1] // cols, cols)
         library = library_of(type(dense))
-        block_rows, block_cols = library.namespace(dense).where(library.occupied(grid))
+        namespace = library.namespace(dense)
+        block_rows, block_cols = namespace.where(library.occupied(grid))
+        crow = namespace.searchsorted(block_rows, library.arange(dense, shape[0] // rows + 1))
         # Indexing may keep the source's order of axes, and the fastest kernels want packed values.
-        values = grid.swapaxes(1, 2)[block_rows, block_cols].reshape(-1).reshape(-1, rows, cols)
-        return cls(cls._starts(block_rows, shape[0] // rows), block_cols, values, shape)
+        values = grid[block_rows, :, block_cols].reshape(-1).reshape(-1, rows, cols)
+        return cls(crow, block_cols, values, shape)
 
     def to_dense(self) -> Any:
         """The dense matrix, with repeated blocks added, as an array of the kind of `values`."""

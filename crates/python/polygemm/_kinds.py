@@ -40,6 +40,10 @@ class Library:
         namespace = self.namespace(like)
         return namespace.empty(shape, dtype=getattr(namespace, TYPE_NAMES[dtype]), device=like.device)
 
+    def arange(self, like: Any, count: int) -> Any:
+        """The integers below `count`, where they can meet `like`."""
+        return self.namespace(like).arange(count)
+
     def export(self, array: Any, stream: int | None) -> Any:
         """The array's DLPack capsule, ready for use on `stream`, or else on the library's current one."""
         stream = stream if array.__dlpack_device__()[0] != 1 else None
@@ -150,6 +154,9 @@ class Torch(Library):
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
         # PyTorch reads separate lengths faster than a tuple, but needs at least one argument.
         return like.new_empty(*shape or [()], dtype=self.types[dtype])
+
+    def arange(self, like: Any, count: int) -> Any:
+        return self.module.arange(count, device=like.device)
 
     def export(self, array: Any, stream: int | None) -> Any:
         if stream is None:

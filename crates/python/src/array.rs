@@ -267,6 +267,9 @@ impl<'py> Array<'py> {
         // SAFETY: the bytes from a vector's lowest element to its highest are inside its allocation.
         unsafe { target.stream.read_raw(self.data.cast::<u8>().wrapping_offset(last.min(0) * size as isize), bytes) }
             .raise_for(self.name)?;
+        if size == 8 && stride == 1 {
+            return Ok(span);
+        }
         let places = (0..len).map(|index| if stride < 0 { len - 1 - index } else { index } * step);
         Ok(if size == 8 {
             places.map(|at| span[at]).collect()

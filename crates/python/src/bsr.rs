@@ -95,13 +95,6 @@ impl Bsr {
         self.pattern.col()
     }
 
-    /// `crow` of a matrix with `count` block rows, from the ascending block row of each block.
-    #[staticmethod]
-    fn _starts(block_rows: &Bound<'_, PyAny>, count: i64) -> PyResult<Vec<usize>> {
-        let rows = indices("block_rows", block_rows)?;
-        Ok((0..=count).map(|row| rows.partition_point(|&it| it < row)).collect())
-    }
-
     fn _set_values(&self, values: &Bound<'_, PyAny>) -> PyResult<()> {
         self.check_values(values)?;
         // The old array is released after the lock, since that can run Python code.

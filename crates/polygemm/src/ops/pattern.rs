@@ -73,9 +73,8 @@ impl BsrPattern {
 
         let mut rows = crow.windows(2).map(|ends| &col[ends[0] as usize..ends[1] as usize]);
         let longest_row = rows.clone().map(<[u32]>::len).max().unwrap_or(0) as u32;
-        let repeats = rows.any(|row| {
-            !row.is_sorted_by(|a, b| a < b) && row.iter().collect::<foldhash::HashSet<_>>().len() < row.len()
-        });
+        let repeats =
+            rows.any(|row| !is_ascending(row) && row.iter().collect::<foldhash::HashSet<_>>().len() < row.len());
 
         let (id, block) = (super::new_id(), block.map(|side| side as u32));
         let (plans, device) = (PlanCache::default(), device.clone());
@@ -142,15 +141,22 @@ pub(super) fn grid(shape: [usize; 2], block: [usize; 2]) -> Result<[usize; 2]> {
     Ok(grid)
 }
 
+/// Whether each index is above the last. It does not stop early, so that it takes many at a time.
+fn is_ascending(indices: &[u32]) -> bool {
+    indices.iter().zip(indices.iter().skip(1)).fold(true, |all, (a, b)| all & (a < b))
+}
+
 /// The indices as u32, unless `broken` names a rule that one of them breaks.
 fn narrowed<I: Index>(
     operand: &'static str,
     indices: &[I],
     mut broken: impl FnMut(usize, i64) -> Option<String>,
 ) -> Result<Vec<u32>> {
-    let narrow = |(position, &index): (usize, &I)| {
-        let value = index.into();
-        broken(position, value).map_or(Ok(value as u32), |rule| Err(Error::Index { operand, position, value, rule }))
-    };
-    indices.iter().enumerate().map(narrow).collect()
+    let values = indices.iter().map(|&index| index.into());
+    for (position, value) in values.clone().enumerate() {
+        if let Some(rule) = broken(position, value) {
+            return Err(Error::Index { operand, position, value, rule });
+        }
+    }
+    Ok(values.map(|value| value as u32).collect())
 }
