@@ -12,7 +12,7 @@ use candle_core::{DType, Device, Module, Tensor};
 use candle_nn::{LayerNorm, VarBuilder, layer_norm, ops::softmax};
 use candle_transformers::models::bert::{BertModel, Config};
 use polygemm_candle::{Activation, Product};
-use tokenizers::{PaddingParams, Tokenizer};
+use tokenizers::{EncodeOptions, PaddingParams};
 
 const SENTENCES: [&str; 4] = [
     "A matrix product is most of the work of a language model.",
@@ -118,18 +118,14 @@ fn main() -> Result<()> {
     let weights =
         VarBuilder::from_buffered_safetensors(fs::read(folder.join("model.safetensors"))?, DType::F32, &Device::Cpu)?;
     let (original, ours) = (BertModel::load(weights.clone(), &config)?, Bert::load(weights, &config)?);
-    let mut tokenizer = Tokenizer::from_file(folder.join("tokenizer.json")).map_err(Error::msg)?;
-    tokenizer.with_padding(Some(PaddingParams::default()));
+    let tokenizer = tokenizers::from_file(folder.join("tokenizer.json")).map_err(Error::msg)?;
+    let padded = EncodeOptions::default().with_padding(PaddingParams::default());
 
     for count in [1, 32] {
-        let encodings =
-            tokenizer.encode_batch(SENTENCES.into_iter().cycle().take(count).collect(), true).map_err(Error::msg)?;
-        let ids = Tensor::new(encodings.iter().map(|encoding| encoding.get_ids()).collect::<Vec<_>>(), &Device::Cpu)?;
-        let present = Tensor::new(
-            encodings.iter().map(|encoding| encoding.get_attention_mask()).collect::<Vec<_>>(),
-            &Device::Cpu,
-        )?
-        .to_dtype(DType::F32)?;
+        let sentences: Vec<_> = SENTENCES.into_iter().cycle().take(count).collect();
+        let encodings = tokenizer.encode(sentences, &padded).wait().map_err(Error::msg)?;
+        let ids = Tensor::new(encodings.iter().map(|encoding| encoding.ids()).collect::<Vec<_>>(), &Device::Cpu)?;
+        let present = ids.ne(PaddingParams::default().pad_id)?.to_dtype(DType::F32)?;
         let models: [&dyn Fn() -> Result<Tensor>; 2] =
             [&|| embeddings(original.forward(&ids, &ids.zeros_like()?, Some(&present))?, &present), &|| {
                 embeddings(ours.apply(&ids, &present)?, &present)
