@@ -32,7 +32,7 @@ pub(crate) fn run<W: Comparing>(work: W) -> W::Output {
 
 impl<const AVX2: bool> Compare<AVX2> {
     /// A bit for each byte that equals `byte`.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub(crate) fn bytes(self, bytes: [u8; 32], byte: u8) -> u32 {
         #[cfg(target_arch = "x86_64")]
         if AVX2 {
@@ -45,7 +45,7 @@ impl<const AVX2: bool> Compare<AVX2> {
     }
 
     /// Calls `visit` with the index of each flag that is 1, in order. The flags are a multiple of 32.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub(crate) fn for_ones(self, flags: &[u8], mut visit: impl FnMut(usize)) {
         for (run, start) in flags.as_chunks().0.iter().zip((0..).step_by(32)) {
             let mut bits = self.bytes(*run, 1);
@@ -57,7 +57,7 @@ impl<const AVX2: bool> Compare<AVX2> {
     }
 
     /// A bit for each of up to 32 tags that equals `key`.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub(crate) fn tags<const COUNT: usize>(self, tags: &[i64; COUNT], key: i64) -> u32 {
         #[cfg(target_arch = "x86_64")]
         if AVX2 && COUNT.is_multiple_of(8) {

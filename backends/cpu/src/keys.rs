@@ -15,13 +15,13 @@ pub(crate) const BLOCK: usize = 1024;
 pub(crate) struct Room<T>([MaybeUninit<T>; BLOCK]);
 
 impl<T: Copy> Room<T> {
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub(crate) const fn new() -> Self {
         Self([const { MaybeUninit::uninit() }; BLOCK])
     }
 
     /// The leading `len` values, all set to `value`.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub(crate) fn filled(&mut self, len: usize, value: T) -> &mut [T] {
         let part = &mut self.0[..len];
         part.iter_mut().for_each(|place| _ = place.write(value));
@@ -93,7 +93,7 @@ pub(crate) fn for_ranges(count: usize, grain: usize, task: impl Fn(Range<usize>)
 }
 
 /// Has `search` write the slots of those keys of a block that `is_chosen` picks by key and slot. It sees no others.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub(crate) fn search_chosen<const AVX2: bool>(
     compare: Compare<AVX2>,
     keys: &[i64],

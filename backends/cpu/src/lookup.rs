@@ -67,14 +67,14 @@ struct Search<'a> {
 unsafe impl Sync for Search<'_> {}
 
 impl Search<'_> {
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn tag(self, set: u32, way: usize) -> *const i64 {
         let tags = self.problem.tags;
         self.args.tags.wrapping_offset(set as isize * tags.row as isize + way as isize * tags.col as isize)
     }
 
     /// Whether the ways are contiguous, in whole runs of this length.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn has_runs(self, len: usize) -> bool {
         self.problem.tags.col == 1 && (self.problem.ways as usize).is_multiple_of(len)
     }
@@ -94,7 +94,7 @@ impl Search<'_> {
     /// # Safety
     ///
     /// The sets have so many ways, in whole runs of `RUN` contiguous ones.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn scan<const RUN: usize, const AVX2: bool>(
         self,
         compare: Compare<AVX2>,
@@ -140,7 +140,7 @@ impl Comparing for Block<'_> {
     /// The number of misses.
     type Output = usize;
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn run<const AVX2: bool>(self, compare: Compare<AVX2>) -> usize {
         let Self { search, is_shallow, keys, slots } = self;
         let (ways, skipped) = (search.problem.ways as usize, search.args.invalid_index);
@@ -152,7 +152,7 @@ impl Comparing for Block<'_> {
                 keys,
                 slots,
                 is_wanted,
-                #[inline(always)]
+                #[cfg_attr(optimised, inline(always))]
                 |keys, slots| {
                     // SAFETY: each arm has checked its runs. The common sizes are constants, so that their loops unroll.
                     unsafe {

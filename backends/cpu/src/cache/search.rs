@@ -29,7 +29,7 @@ struct Block<'a> {
 impl Comparing for Block<'_> {
     type Output = ();
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn run<const AVX2: bool>(self, compare: Compare<AVX2>) {
         let (state, Self { cache, keys, slots }) = (self.cache.args.state, self);
         let tags = Tags { compare, prints: state.prints, lows: state.lows, sets: cache.sets, ways: cache.ways() };
@@ -38,7 +38,7 @@ impl Comparing for Block<'_> {
             keys,
             slots,
             |key, _| key >= 0,
-            #[inline(always)]
+            #[cfg_attr(optimised, inline(always))]
             |keys, slots| tags.search(keys, slots),
         );
     }
@@ -56,7 +56,7 @@ struct Tags<const AVX2: bool> {
 
 impl<const AVX2: bool> Tags<AVX2> {
     /// A bit for each slot that has a print, in the run that is `way` slots into the set at `first`.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn matches(self, first: usize, way: usize, print: u8) -> u32 {
         // SAFETY: the lows follow the prints in one allocation, so a run can be read from any slot on.
         let prints = unsafe { *at::<u8>(self.prints, first + way).cast() };
@@ -64,13 +64,13 @@ impl<const AVX2: bool> Tags<AVX2> {
     }
 
     /// The address of a slot's low. That of slot -1 is among the prints, and so can be read too.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn low(self, slot: i32) -> *const u32 {
         (self.lows as *const u32).wrapping_offset(slot as isize)
     }
 
     /// The slot of one key in the set at `first`, or -1.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn find(self, first: usize, tag: Tag) -> i32 {
         for way in (0..self.ways).step_by(RUN) {
             let mut matches = self.matches(first, way, tag.print);
@@ -87,13 +87,13 @@ impl<const AVX2: bool> Tags<AVX2> {
     }
 
     /// Finds keys of which none is skipped.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn search(self, keys: &[i64], slots: &mut [i32]) {
         if self.ways > RUN { self.stages::<true>(keys, slots) } else { self.stages::<false>(keys, slots) }
     }
 
     /// `WIDE` says that a set has several runs. Other sets take no branch on a key, as hits and misses come at random.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn stages<const WIDE: bool>(self, keys: &[i64], slots: &mut [i32]) {
         let count = keys.len();
         // A key is unsure if more than one print may match, and the first is another key's.

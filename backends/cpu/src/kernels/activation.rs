@@ -29,7 +29,7 @@ pub(super) fn activate_f64(activation: Activation, values: &mut [f64]) {
 /// # Safety
 ///
 /// The processor has the instruction set. That is all that the functions below need, too.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub(super) unsafe fn activate_lanes<I: Isa>(activation: Activation, x: I::V) -> I::V {
     let [linear, cubic] = [2.0 * TANH_FORM[0], 2.0 * TANH_FORM[0] * TANH_FORM[1]].map(|factor| factor as f32);
     // SAFETY: the caller vouches for the instructions.
@@ -45,7 +45,7 @@ pub(super) unsafe fn activate_lanes<I: Isa>(activation: Activation, x: I::V) -> 
     }
 }
 
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 unsafe fn polynomial<I: Isa, const N: usize>(x: I::V, ascending: [f32; N]) -> I::V {
     // SAFETY: the caller vouches for the instructions.
     unsafe {
@@ -58,7 +58,7 @@ unsafe fn polynomial<I: Isa, const N: usize>(x: I::V, ascending: [f32; N]) -> I:
 }
 
 /// `exp(x)` for `x <= 0`, and zero where that is not a normal number.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 unsafe fn decay<I: Isa>(x: I::V) -> I::V {
     // Adding this leaves the nearest integer in the low bits.
     const ROUNDER: f32 = (3 << 22) as f32;
@@ -80,7 +80,7 @@ unsafe fn decay<I: Isa>(x: I::V) -> I::V {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 unsafe fn sigmoid<I: Isa>(x: I::V) -> I::V {
     // SAFETY: the caller vouches for the instructions.
     unsafe {
@@ -89,7 +89,7 @@ unsafe fn sigmoid<I: Isa>(x: I::V) -> I::V {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 unsafe fn normal_distribution<I: Isa>(x: I::V) -> I::V {
     // A least-squares fit of the tail's ratio to `t * exp(-x^2 / 2)`, to a relative error of 4e-8.
     const FIT: [f32; 10] = [

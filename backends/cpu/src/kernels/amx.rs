@@ -54,7 +54,7 @@ impl Drop for Registers {
 }
 
 /// Loads 16 rows of A into a register, through a copy that is padded with zeros if they are short or too few.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 unsafe fn load_a<const REGISTER: usize>(mut from: *const u8, mut stride: isize, rows: usize, bytes: usize) {
     let mut copy = MaybeUninit::<[<Avx512 as Isa>::V; SIDE]>::uninit();
     // SAFETY: the caller vouches for the rows and bytes, and the copy is written whole before it is read.
@@ -75,7 +75,7 @@ unsafe fn load_a<const REGISTER: usize>(mut from: *const u8, mut stride: isize, 
 }
 
 /// Loads 16 rows of a packed B into a register. The hint keeps B, which streams by, from displacing A in the cache.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 unsafe fn load_b<const REGISTER: usize>(from: *const u8, stride: isize) {
     // SAFETY: a packed B has whole vectors, and a multiple of 16 rows.
     unsafe {
@@ -83,7 +83,7 @@ unsafe fn load_b<const REGISTER: usize>(from: *const u8, stride: isize) {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 unsafe fn multiply<M: Mac, const SUMS: usize, const A: usize, const B: usize>() {
     // SAFETY: the registers are configured, and no memory is touched.
     unsafe {
@@ -109,7 +109,7 @@ macro_rules! each_tile {
 /// A [`TileKernel`](super::TileKernel) for rows that need exactly `DOWN` registers, and columns that need `ACROSS`.
 ///
 /// It sums words as `M` does, but with B unbiased. A's words are contiguous, and the thread holds [`Registers`].
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub(super) unsafe fn tile<M: Mac, const DOWN: usize, const ACROSS: usize>(sweep: &Sweep<'_>, run: &Run<'_>) {
     let (Sweep { down, b_step, depth, lacking, .. }, mut at) = (*sweep, run.first);
     let (last_bytes, stride) = (run.cols * 4 - (ACROSS - 1) * LINE, (ACROSS * LINE) as isize);

@@ -13,7 +13,7 @@ use crate::simd::{Isa, LINE, opaque, prefetch};
 /// A [`TileKernel`](super::TileKernel) for up to `ROWS` rows of exactly `COLS` sums. `COLS` is at most 4, and fits in a vector.
 ///
 /// A's rows and B's columns are contiguous elements of `S`.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub(super) unsafe fn dot<M: Mac, S: Element, const ROWS: usize, const COLS: usize>(sweep: &Sweep<'_>, run: &Run<'_>) {
     let lines = (clamped::<ROWS>(run.rows, sweep.down.a), clamped::<COLS>(COLS, sweep.b_step));
     let terms = M::Isa::BYTES / size_of::<M::Sum>() * M::TERMS;
@@ -55,7 +55,7 @@ struct Sums<M: Mac, const ROWS: usize, const COLS: usize>([[Vector<M>; COLS]; RO
 
 impl<M: Mac, const ROWS: usize, const COLS: usize> Sums<M, ROWS, COLS> {
     /// Each row's sums, in the leading lanes of a vector.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn totals(self) -> [[Vector<M>; 1]; ROWS] {
         let Self(mut sums, excess) = self;
         // SAFETY: the caller vouches for the instructions, and no lane is read that a vector lacks.
@@ -80,7 +80,7 @@ impl<M: Mac, const ROWS: usize, const COLS: usize> Sums<M, ROWS, COLS> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn add<S: Element>(
         &mut self,
         a: *const u8,

@@ -31,7 +31,7 @@ impl Epilogue {
     }
 
     /// The part that starts at an element.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub(crate) fn from(&self, row: usize, col: usize) -> Self {
         let part = |matrix: Matrix| matrix.from(row, col);
         Self { out: part(self.out), input: part(self.input), left: part(self.left), right: part(self.right), ..*self }
@@ -52,7 +52,7 @@ impl Epilogue {
 pub(crate) type Finisher = unsafe fn(&Epilogue, Matrix, [usize; 2]);
 
 /// A [`Finisher`] that computes in `T`.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub(super) unsafe fn finish<I: Isa, T: Element>(epilogue: &Epilogue, mut sums: Matrix, [rows, cols]: [usize; 2]) {
     // A smooth activation is a loop of its own, in place, between the arithmetic and the conversion.
     let smooth = !matches!(epilogue.activation, Activation::None | Activation::Relu);
@@ -82,7 +82,7 @@ pub(super) unsafe fn finish<I: Isa, T: Element>(epilogue: &Epilogue, mut sums: M
 }
 
 /// All of the epilogue but a smooth activation. The usual kinds get loops in which types and strides are constants.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 unsafe fn combine<I: Isa, T: Element>(epilogue: &Epilogue, sums: Matrix, rows: usize, cols: usize) {
     let Epilogue { out, input, right, .. } = *epilogue;
     let is_line_of = |matrix: Matrix, dtype| matrix.at.is_null() || matrix.is_line_of(dtype);
@@ -120,13 +120,13 @@ unsafe fn combine<I: Isa, T: Element>(epilogue: &Epilogue, sums: Matrix, rows: u
 }
 
 /// Bytes from a row of the output to the one that is prefetched meanwhile.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn rows_ahead(out: Matrix, cols: usize) -> isize {
     (1024 / cols).clamp(1, 16) as isize * out.row
 }
 
 /// Rounds sums of f32 to contiguous rows of `O`.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 unsafe fn convert<I: Isa, O: Element>(out: Matrix, sums: Matrix, rows: usize, cols: usize) {
     let (lanes, size) = (I::BYTES / 4, size_of::<O>());
     let is_gapless = [out.row, sums.row] == [size, 4].map(|size| (size * cols) as isize);
@@ -141,7 +141,7 @@ unsafe fn convert<I: Isa, O: Element>(out: Matrix, sums: Matrix, rows: usize, co
                 continue;
             }
             let (round, mut col) = (
-                #[inline(always)]
+                #[cfg_attr(optimised, inline(always))]
                 |col: usize| I::narrow::<O>(to.add(size * col), I::load(from.add(4 * col)), lanes),
                 0,
             );
@@ -162,7 +162,7 @@ unsafe fn convert<I: Isa, O: Element>(out: Matrix, sums: Matrix, rows: usize, co
 }
 
 /// With `USUAL`, whole vectors have a loop of their own.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 unsafe fn combine_rows<I: Isa, T: Element, const USUAL: bool>(
     whole: &Epilogue,
     sums: Matrix,
@@ -189,7 +189,7 @@ unsafe fn combine_rows<I: Isa, T: Element, const USUAL: bool>(
 }
 
 /// Up to a vector's columns of the first row. It also prefetches the output that is `ahead` bytes on.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 unsafe fn combine_vector<I: Isa, T: Element>(
     &Epilogue { out, input, right, activation, .. }: &Epilogue,
     sums: Matrix,
@@ -220,7 +220,7 @@ unsafe fn combine_vector<I: Isa, T: Element>(
 }
 
 /// The leading `count` elements of a matrix's first row, as `T`. With a stride of zero they fill every lane.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 unsafe fn load<I: Isa, T: Element>(from: Matrix, count: usize) -> I::V {
     let (size, mut buffer) = (from.dtype.size(), MaybeUninit::<[f64; LINE / 8]>::uninit());
     let (mut at, count) = (from.at, if from.col == 0 { 1 } else { count });
@@ -245,7 +245,7 @@ unsafe fn load<I: Isa, T: Element>(from: Matrix, count: usize) -> I::V {
 }
 
 /// Stores `count` values of `T` at the start of a matrix's first row.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub(super) unsafe fn store<I: Isa, T: Element>(to: Matrix, values: I::V, count: usize) {
     let (size, mut buffer) = (to.dtype.size(), MaybeUninit::<[u8; LINE]>::uninit());
     let strided = to.col != size as isize;

@@ -39,24 +39,24 @@ impl Matrix {
     }
 
     /// The part that starts at an element.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub(crate) fn from(self, row: usize, col: usize) -> Self {
         Self { at: self.at.wrapping_offset(row as isize * self.row + col as isize * self.col), ..self }
     }
 
     /// Whether each row is contiguous elements of this type.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub(super) fn is_line_of(self, dtype: DType) -> bool {
         self.dtype == dtype && self.col == dtype.size() as isize
     }
 
     /// The same matrix, if it [is such](Self::is_line_of), but with a type and a stride that the compiler knows.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub(super) fn line_of(self, dtype: DType) -> Self {
         Self { dtype, col: dtype.size() as isize, ..self }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub(crate) fn transposed(self) -> Self {
         Self { row: self.col, col: self.row, ..self }
     }

@@ -45,7 +45,7 @@ impl Pack {
     /// The same job along as few lines as can be, where `terms` elements are packed into `word` bytes.
     ///
     /// Contiguous rows of whole words are one long line, and so are such matrices when they follow each other.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn joined(mut self, terms: usize, word: usize) -> Self {
         let size = self.from.dtype.size();
         let follows = |job: &Self, from: isize, to: usize| {
@@ -71,7 +71,7 @@ impl Pack {
 pub(crate) type Packer = unsafe fn(&Pack);
 
 /// Loads up to a vector's worth of contiguous elements as words.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub(super) unsafe fn load_terms<M: Mac, S: Element>(from: *const u8, count: usize) -> Vector<M> {
     // SAFETY: the caller vouches for the elements.
     unsafe {
@@ -88,7 +88,7 @@ pub(super) unsafe fn load_terms<M: Mac, S: Element>(from: *const u8, count: usiz
 }
 
 /// A [`Packer`] of `S` for `M`, which writes across lines or along them.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub(super) unsafe fn pack<M: Mac, S: Element, const ACROSS: bool>(job: &Pack) {
     let size = size_of::<S>() as isize;
     // SAFETY: the caller keeps the contract of `Packer`.
@@ -110,7 +110,7 @@ struct Packing<M, S, const ALONG: bool, const ACROSS: bool>(Pack, PhantomData<(M
 impl<M: Mac, S: Element, const ALONG: bool, const ACROSS: bool> Packing<M, S, ALONG, ACROSS> {
     const LANES: usize = M::Isa::BYTES / size_of::<M::Sum>();
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn run(mut self) {
         for _ in 0..self.0.count {
             // SAFETY: see the type.
@@ -121,19 +121,19 @@ impl<M: Mac, S: Element, const ALONG: bool, const ACROSS: bool> Packing<M, S, AL
     }
 
     /// The rows that are read, and the words in each.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn extents(&self) -> (usize, usize) {
         if ALONG { (self.0.lines, self.0.words) } else { (self.0.words, self.0.lines) }
     }
 
     /// The source, with the rows that are read as its rows, and the elements down and across that a word takes up.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn source(&self) -> (Matrix, usize, usize) {
         if ALONG { (self.0.from, 1, M::TERMS) } else { (self.0.from.transposed(), M::TERMS, 1) }
     }
 
     /// The vector at a row and a word of the source. It also prefetches the one that is `ahead` rows below.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn read<const WHOLE: bool>(&self, row: usize, word: usize, strided: bool, ahead: usize) -> Vector<M> {
         let ((source, down, across), Pack { lines, depth, .. }) = (self.source(), self.0);
         let (height, width) = if ALONG { (lines, depth) } else { (depth, lines) };
@@ -167,14 +167,14 @@ impl<M: Mac, S: Element, const ALONG: bool, const ACROSS: bool> Packing<M, S, AL
     }
 
     /// The rows, and the words of each, that lie wholly inside the source.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn whole(&self) -> (usize, usize) {
         let (lines, words) = (self.0.lines, self.0.depth / M::TERMS);
         if ALONG { (lines, words) } else { (words, lines) }
     }
 
     /// Stores a vector that has `words` or more words left in its row. Only B may be written past them.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn write(to: *mut u8, vector: Vector<M>, words: usize) {
         // SAFETY: see the type.
         unsafe {
@@ -187,7 +187,7 @@ impl<M: Mac, S: Element, const ALONG: bool, const ACROSS: bool> Packing<M, S, AL
     }
 
     /// Moves the offset of a vector in a packed row, and in its panel, on to the next vector's.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn advance(&self, (offset, in_panel): &mut (usize, usize)) {
         (*offset, *in_panel) = (*offset + M::Isa::BYTES, *in_panel + M::Isa::BYTES);
         if ACROSS && *in_panel == self.0.to_row {
@@ -195,7 +195,7 @@ impl<M: Mac, S: Element, const ALONG: bool, const ACROSS: bool> Packing<M, S, AL
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn copy(&self) {
         let ((rows, words), (whole_rows, whole_words)) = (self.extents(), self.whole());
         let strided = self.source().0.col != size_of::<S>() as isize;
@@ -231,7 +231,7 @@ impl<M: Mac, S: Element, const ALONG: bool, const ACROSS: bool> Packing<M, S, AL
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn transpose(&self) {
         let ((rows, words), (whole_rows, whole_words), lanes) = (self.extents(), self.whole(), Self::LANES);
         let mut place = (0, 0);

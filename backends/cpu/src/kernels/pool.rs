@@ -30,7 +30,7 @@ pub(crate) struct Bag<'a> {
 pub(crate) type Pooler = unsafe fn(&Bag<'_>);
 
 /// A [`Pooler`].
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub(super) unsafe fn pool<I: Isa>(bag: &Bag<'_>) {
     // SAFETY: the caller keeps the contract of `Pooler`.
     unsafe {
@@ -42,7 +42,7 @@ pub(super) unsafe fn pool<I: Isa>(bag: &Bag<'_>) {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 unsafe fn pool_as<I: Isa, S: Element>(&Bag { rows, len, cols, is_mean, out, .. }: &Bag<'_>) {
     let (lanes, size) = (I::BYTES / 4, size_of::<S>());
     let divisor = if is_mean { rows[..len].iter().filter(|&&row| row != 0).count() } else { 0 };

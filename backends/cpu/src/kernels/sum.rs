@@ -40,7 +40,7 @@ pub(super) struct Summing<'a, const ROWS: usize> {
     pub(super) is_across: bool,
 }
 
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub(super) unsafe fn broadcast<M: Mac>(word: *const u8) -> Vector<M> {
     // SAFETY: the caller passes a word of A.
     unsafe { M::Isa::splat(word.cast::<M::Sum>().read_unaligned()) }
@@ -48,7 +48,7 @@ pub(super) unsafe fn broadcast<M: Mac>(word: *const u8) -> Vector<M> {
 
 impl<const ROWS: usize> Summing<'_, ROWS> {
     /// Adds all terms of the tile at `at`.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub(super) unsafe fn add<M: Mac, const VECTORS: usize, const B: u8>(
         &self,
         sums: &mut Sums<M, ROWS, VECTORS>,
@@ -116,7 +116,7 @@ impl<const ROWS: usize> Summing<'_, ROWS> {
     }
 
     /// A may come from main memory. Each of its lines is asked for once, long before it is needed.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn start_line(&self, a: *const u8) {
         if self.looks_ahead {
             let next = a.wrapping_offset(self.sweep.a_ahead);
@@ -125,7 +125,7 @@ impl<const ROWS: usize> Summing<'_, ROWS> {
     }
 
     /// The same for all lines of a short segment whose words are contiguous.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub(super) fn start_lines(&self, a: *const u8) {
         let (step, mut offset) = (self.sweep.a_step as usize, 0);
         while self.looks_ahead && step <= 8 && offset < self.sweep.depth * step {
@@ -135,7 +135,7 @@ impl<const ROWS: usize> Summing<'_, ROWS> {
     }
 
     /// Adds the segment that starts at `at`, with a B that is in the cache.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub(super) unsafe fn add_short<M: Mac, const VECTORS: usize>(
         &self,
         sums: &mut Sums<M, ROWS, VECTORS>,
@@ -154,7 +154,7 @@ impl<const ROWS: usize> Summing<'_, ROWS> {
     }
 
     /// Adds a segment in steps at known offsets. Sums of addresses would be a quarter of a narrow tile's loop.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn add_unrolled<M: Mac, const VECTORS: usize, const B: u8>(
         &self,
         sums: &mut Sums<M, ROWS, VECTORS>,
@@ -185,7 +185,7 @@ impl<const ROWS: usize> Summing<'_, ROWS> {
     }
 
     /// Adds four words, with one running address for A and one for B.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn add_four<M: Mac, const VECTORS: usize, const B: u8>(
         &self,
         sums: &mut Sums<M, ROWS, VECTORS>,
@@ -201,7 +201,7 @@ impl<const ROWS: usize> Summing<'_, ROWS> {
     }
 
     /// Adds a segment of a transposed A. Each step has a line of its own, which the processor does not foresee.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn add_across<M: Mac, const VECTORS: usize, const B: u8>(
         &self,
         sums: &mut Sums<M, ROWS, VECTORS>,
@@ -216,7 +216,7 @@ impl<const ROWS: usize> Summing<'_, ROWS> {
     }
 
     /// The inner loop.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn add_words<M: Mac, const VECTORS: usize, const B: u8>(
         &self,
         sums: &mut Sums<M, ROWS, VECTORS>,

@@ -20,7 +20,7 @@ pub(crate) struct Places<T> {
 }
 
 impl Places<isize> {
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub(crate) fn times(&self, times: usize) -> Self {
         let [a, b, carry, out] = [self.a, self.b, self.carry, self.out].map(|step| step * times as isize);
         Self { a, b, carry, out }
@@ -28,7 +28,7 @@ impl Places<isize> {
 }
 
 impl Places<*mut u8> {
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub(crate) fn advanced(self, step: &Places<isize>, times: usize) -> Self {
         let go = |from: *mut u8, step: isize| from.wrapping_offset(step * times as isize);
         Self {
@@ -82,7 +82,7 @@ pub(crate) struct Sweep<'a> {
 
 impl Sweep<'_> {
     /// Where each segment starts in A and in B.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub(super) fn starts(&self, at: Places<*mut u8>) -> impl Iterator<Item = (*const u8, *const u8)> {
         self.segments.iter().enumerate().map(move |(position, segment)| {
             let a = at.a.wrapping_offset(segment.block as isize * self.a_block + position as isize * self.a_position);
@@ -104,7 +104,7 @@ pub(crate) struct Run<'a> {
 
 impl<'a> Run<'a> {
     /// Tiles that copy nothing.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub(crate) fn new(first: Places<*mut u8>, step: &'a Places<isize>, count: usize, [rows, cols]: [usize; 2]) -> Self {
         Self { first, step, count, rows, cols, copy: ptr::null_mut() }
     }

@@ -32,13 +32,13 @@ macro_rules! unroll {
 pub(super) use unroll;
 
 /// The offsets of `N` lines of which only `count` exist. The last stands in for the rest, whose sums are dropped.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub(super) fn clamped<const N: usize>(count: usize, stride: isize) -> [isize; N] {
     std::array::from_fn(|line| line.min(count - 1) as isize * stride)
 }
 
 /// A [`TileKernel`] for up to `ROWS` rows, and columns that need exactly `VECTORS` vectors.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub(super) unsafe fn tile<M: Mac, const ROWS: usize, const VECTORS: usize>(sweep: &Sweep<'_>, run: &Run<'_>) {
     let rows = clamped::<ROWS>(run.rows, sweep.down.a);
     let last_bytes = run.cols * size_of::<M::Sum>() - (VECTORS - 1) * M::Isa::BYTES;
@@ -100,7 +100,7 @@ pub(super) unsafe fn tile<M: Mac, const ROWS: usize, const VECTORS: usize>(sweep
 }
 
 /// Tiles of one segment whose rows have up to `MOST` bytes, and whose sums are stored as they are.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 unsafe fn bare_tiles<M: Mac, const ROWS: usize, const MOST: usize>(
     sweep: &Sweep<'_>,
     run: &Run<'_>,
@@ -126,7 +126,7 @@ unsafe fn bare_tiles<M: Mac, const ROWS: usize, const MOST: usize>(
 }
 
 /// Whole tiles of one short segment, whose B is in the cache. Choosing a loop for each would take a fifth of their time.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 unsafe fn short_tiles<M: Mac, const ROWS: usize, const VECTORS: usize>(sweep: &Sweep<'_>, run: &Run<'_>) {
     let (sweep, step, rows) = (&{ *sweep }, *run.step, &clamped::<ROWS>(ROWS, sweep.down.a));
     let summing = Summing { sweep, rows, last_bytes: M::Isa::BYTES, looks_ahead: sweep.a_ahead != 0, is_across: false };
@@ -150,7 +150,7 @@ unsafe fn short_tiles<M: Mac, const ROWS: usize, const VECTORS: usize>(sweep: &S
 }
 
 /// Asks for the lines that a tile ends with, so that they arrive while it sums.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub(super) fn prefetch_sums(sweep: &Sweep<'_>, rows: usize, at: Places<*mut u8>, bytes: usize) {
     // A carry that is absent, or the same for every row, is not what a tile would wait for.
     let (mut line, step) = if sweep.down.carry == 0 { (at.out, sweep.down.out) } else { (at.carry, sweep.down.carry) };
@@ -164,7 +164,7 @@ pub(super) fn prefetch_sums(sweep: &Sweep<'_>, rows: usize, at: Places<*mut u8>,
 }
 
 /// The negative of what B's bias adds to each row's sums.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 unsafe fn cancel_bias<M: Mac, const ROWS: usize>(
     sweep: &Sweep<'_>,
     at: Places<*mut u8>,
@@ -190,7 +190,7 @@ unsafe fn cancel_bias<M: Mac, const ROWS: usize>(
 }
 
 /// Adds the carry to the leading `rows` of a tile, scales them and stores them.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub(super) unsafe fn store<M: Mac, const ROWS: usize, const VECTORS: usize>(
     mut sums: [[Vector<M>; VECTORS]; ROWS],
     sweep: &Sweep<'_>,

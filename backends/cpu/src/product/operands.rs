@@ -40,7 +40,7 @@ impl Operands {
     /// # Safety
     ///
     /// The arguments are valid for the product, and the entry is in its batch.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub(super) unsafe fn new(product: &Product, args: &ProductArgs, entry: [usize; 2]) -> Self {
         let (Product { dtype, a, b, out, .. }, ProductArgs { alpha, beta, .. }) = (product, *args);
         // SAFETY: the caller vouches for the entry.

@@ -89,7 +89,7 @@ impl Tile {
     }
 
     /// Runs this tile of `count` products, the first of which is at `at`.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn run(&self, route: &Route, sweep: &Sweep<'_>, at: Places<*mut u8>, count: usize) {
         let first = at.advanced(&sweep.down, self.row).advanced(&route.right, self.panel);
         let (step, count) = match (self.strips, self.panels) {
@@ -268,7 +268,7 @@ impl Small {
     /// # Safety
     ///
     /// The arguments are valid for the plan's product.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub(super) unsafe fn run(&self, args: &ProductArgs) -> Result<()> {
         if !self.is_bare || args.alpha != 1.0 {
             // SAFETY: the contract is the caller's.
@@ -321,7 +321,7 @@ impl Small {
     }
 
     /// Runs `count` products that follow each other on the inner batch axis.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn run_group(&self, args: &ProductArgs, first: [usize; 2], count: usize, scratch: *mut u8) {
         let Self { product, tiling, outlet, copies, .. } = self;
         let Copies { a: a_bytes, b: b_bytes, sums: sums_bytes, b_is_flat } = *copies;
