@@ -154,7 +154,7 @@ def test_jax_arrays_come_back_as_jax_arrays():
     first, second = polygemm.gemm(a, a.T), polygemm.gemm(a, a.T, alpha=2)
     assert isinstance(first, jax.Array) and first.device == a.device
     assert (first == a @ a.T).all() and (second == 2 * first).all()
-    assert not jax.numpy.empty(first.shape, first.dtype).any()
+    assert not jax.numpy.zeros(first.shape, first.dtype).any()
     assert (polygemm.Bsr.from_dense(a, (1, 2)).to_dense() == a).all()
     with pytest.raises(ValueError, match="`out` is read-only"):
         polygemm.gemm(a, a.T, out=first)
