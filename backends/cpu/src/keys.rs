@@ -1,6 +1,6 @@
 //! What CacheLookup and an embedding cache share: taking keys in tasks and in blocks.
 
-use std::{mem::MaybeUninit, ops::Range, slice};
+use std::{ops::Range, slice};
 
 use polygemm_core::ops::cache::CacheOperand;
 
@@ -10,25 +10,6 @@ use crate::{compare::Compare, parts, threads};
 pub(crate) const KEYS_A_TASK: usize = 2048;
 /// The most keys that are searched together. Filling and draining a search's stages is a sixteenth of their time.
 pub(crate) const BLOCK: usize = 1024;
-
-/// Memory on the stack for a value for each key of a block. A short block spends no time on the rest of it.
-pub(crate) struct Room<T>([MaybeUninit<T>; BLOCK]);
-
-impl<T: Copy> Room<T> {
-    #[cfg_attr(optimised, inline(always))]
-    pub(crate) const fn new() -> Self {
-        Self([const { MaybeUninit::uninit() }; BLOCK])
-    }
-
-    /// The leading `len` values, all set to `value`.
-    #[cfg_attr(optimised, inline(always))]
-    pub(crate) fn filled(&mut self, len: usize, value: T) -> &mut [T] {
-        let part = &mut self.0[..len];
-        part.iter_mut().for_each(|place| _ = place.write(value));
-        // SAFETY: every element has just been written.
-        unsafe { part.assume_init_mut() }
-    }
-}
 
 /// Asks for the cache line at an address, which need not be valid.
 #[inline]
@@ -61,7 +42,7 @@ pub(crate) unsafe fn integer(vector: &CacheOperand, index: usize) -> i64 {
 /// The elements exist.
 #[inline]
 pub(crate) unsafe fn for_blocks_of(vector: &CacheOperand, range: Range<usize>, mut visit: impl FnMut(usize, &[i64])) {
-    let mut copy = Room::new();
+    let mut copy = None;
     for Range { start: first, end } in parts(range, BLOCK) {
         let (start, len) = (vector.at(first, 0), end - first);
         // SAFETY: the caller vouches for the elements.
@@ -69,7 +50,7 @@ pub(crate) unsafe fn for_blocks_of(vector: &CacheOperand, range: Range<usize>, m
             match (vector.bytes, vector.row) {
                 (8, 8) => slice::from_raw_parts(start.cast(), len),
                 layout => {
-                    let copy = copy.filled(len, 0);
+                    let copy = &mut copy.get_or_insert([0; BLOCK])[..len];
                     for (index, to) in copy.iter_mut().enumerate() {
                         *to = if layout == (4, 4) {
                             (*start.cast::<i32>().add(index)).into()
@@ -101,26 +82,27 @@ pub(crate) fn search_chosen<const AVX2: bool>(
     is_chosen: impl Fn(i64, i32) -> bool,
     search: impl FnOnce(&[i64], &mut [i32]),
 ) {
-    let mut flags = Room::new();
-    let flags = flags.filled(keys.len().next_multiple_of(32), 0);
+    let mut flags = [0; BLOCK];
     flags
         .iter_mut()
         .zip(keys.iter().zip(&*slots))
         .for_each(|(flag, (&key, &slot))| *flag = is_chosen(key, slot).into());
+    let flags = &flags[..keys.len().next_multiple_of(32)];
     let count = flags.iter().map(|&flag| u16::from(flag)).sum::<u16>().into();
     if count == 0 {
         return;
     }
-    let (mut chosen, mut found, mut indices) = (Room::new(), Room::new(), Room::new());
-    let indices = indices.filled(if count == keys.len() { 0 } else { count }, 0u16);
-    let (chosen, found) = (chosen.filled(indices.len(), 0), found.filled(indices.len(), 0));
-    let (keys, places) = if indices.is_empty() {
+    let mut few = None;
+    let (chosen, found) = if count == keys.len() {
         (keys, &mut *slots)
     } else {
+        let (chosen, found, indices) = few.insert(([0; BLOCK], [0; BLOCK], [0u16; BLOCK]));
         let mut next = 0;
         compare.for_ones(flags, |index| (chosen[next], indices[next], next) = (keys[index], index as u16, next + 1));
-        (&*chosen, &mut *found)
+        (&chosen[..count], &mut found[..count])
     };
-    search(keys, places);
-    indices.iter().zip(found).for_each(|(&index, &mut slot)| slots[usize::from(index)] = slot);
+    search(chosen, found);
+    if let Some((_, found, indices)) = &few {
+        indices[..count].iter().zip(found).for_each(|(&index, &slot)| slots[usize::from(index)] = slot);
+    }
 }

@@ -16,7 +16,7 @@ use crate::{
     Cpu,
     compare::{self, Compare, Comparing},
     kernels::copy_strided,
-    keys::{KEYS_A_TASK, Room, fetch, for_blocks_of, for_ranges, search_chosen},
+    keys::{BLOCK, KEYS_A_TASK, fetch, for_blocks_of, for_ranges, search_chosen},
 };
 
 /// The tags of one cache line.
@@ -102,9 +102,9 @@ impl Search<'_> {
         keys: &[i64],
         slots: &mut [i32],
     ) {
-        let (this, mut sets) = (Search { problem: &{ *self.problem }, args: &{ *self.args }, ..self }, Room::new());
+        let (this, mut sets) = (Search { problem: &{ *self.problem }, args: &{ *self.args }, ..self }, [0; BLOCK]);
         let (count, ahead) = (keys.len(), (AHEAD / ways.div_ceil(LINE)).max(1));
-        let (sets, slots) = (sets.filled(count, 0), &mut slots[..count]);
+        let (sets, slots) = (&mut sets[..count], &mut slots[..count]);
         for turn in 0..count + ahead {
             if turn < count {
                 let set = this.sets.of(keys[turn]) as u32;
@@ -128,7 +128,7 @@ impl Search<'_> {
     }
 }
 
-/// A block of keys, and their slots, which start as -1.
+/// Up to [`BLOCK`] keys, and room for their slots.
 struct Block<'a> {
     search: Search<'a>,
     is_shallow: bool,
@@ -144,6 +144,7 @@ impl Comparing for Block<'_> {
     fn run<const AVX2: bool>(self, compare: Compare<AVX2>) -> usize {
         let Self { search, is_shallow, keys, slots } = self;
         let (ways, skipped) = (search.problem.ways as usize, search.args.invalid_index);
+        slots.fill(-1);
         for ways in is_shallow.then_some(LINE).into_iter().chain([ways]) {
             // A key of -1 would equal an empty way's tag.
             let is_wanted = |key, slot| (key != skipped) & (key != -1) & (slot < 0);
@@ -182,9 +183,9 @@ impl Kernel<Cpu, LookupProblem> for Prepared {
         let (is_shallow, stride) = (len >= SAMPLE.into() && search.is_shallow(), self.0.out_stride as isize);
         // SAFETY: the positions are below the number of keys, and there is a result for each.
         for_ranges(len as usize, KEYS_A_TASK, |range| unsafe {
-            let (mut slots, mut missed) = (Room::new(), 0);
+            let (mut slots, mut missed) = ([0; BLOCK], 0);
             for_blocks_of(&keys, range, |first, keys| {
-                let (slots, out) = (slots.filled(keys.len(), -1), search.args.out.offset(first as isize * stride));
+                let (slots, out) = (&mut slots[..keys.len()], search.args.out.offset(first as isize * stride));
                 missed += compare::run(Block { search: *search, is_shallow, keys, slots });
                 copy_strided((out.cast(), 4 * stride), (slots.as_ptr().cast(), 4), 4, slots.len());
             });

@@ -9,7 +9,7 @@ use polygemm_core::ops::{
 
 use super::directory::{Cache, at};
 use crate::{
-    keys::{BLOCK, KEYS_A_TASK, Room, fetch, for_ranges, integer},
+    keys::{BLOCK, KEYS_A_TASK, fetch, for_ranges, integer},
     threads,
 };
 
@@ -69,15 +69,14 @@ impl Cache<'_> {
         let count = self.args.keys.len as usize;
         let shares = threads::count().min(count.div_ceil(self.row_grain()));
         threads::parallel_for(shares, shares, |share| {
-            let (mut keys, mut positions, mut held) = (Room::new(), Room::new(), 0);
-            let (keys, positions) = (keys.filled(count.min(BLOCK), 0), positions.filled(count.min(BLOCK), 0));
+            let (mut keys, mut positions, mut held) = ([0; BLOCK], [0; BLOCK], 0);
             for position in 0..count {
                 // SAFETY: the position is below the number of keys.
                 let key = unsafe { integer(&self.args.keys, position) };
                 (keys[held], positions[held]) = (key, position);
                 held += usize::from((key >= 0) & (((hash_key(key) >> 32) * shares as u64) >> 32 == share as u64));
                 if held == BLOCK || position + 1 == count {
-                    self.update_block(&keys[..held], positions);
+                    self.update_block(&keys[..held], &positions);
                     held = 0;
                 }
             }
@@ -85,10 +84,10 @@ impl Cache<'_> {
     }
 
     fn update_block(&self, keys: &[i64], positions: &[usize]) {
-        let mut room = Room::new();
-        let slots = self.find_block(keys, &mut room);
+        let mut slots = [0; BLOCK];
+        self.find_block(keys, &mut slots);
         // SAFETY: the keys are this thread's alone, and so are their slots and rows.
-        self.for_rows(keys, slots, |index, row| unsafe {
+        self.for_rows(keys, &slots, |index, row| unsafe {
             if let Ok(slot) = usize::try_from(slots[index]) {
                 *at::<u8>(self.args.state.dirty, slot) = 1;
             }

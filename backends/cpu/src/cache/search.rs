@@ -10,7 +10,7 @@ use polygemm_core::ops::{Sets, cache::Tag};
 use super::directory::{Cache, at};
 use crate::{
     compare::{self, Compare, Comparing},
-    keys::{Room, fetch, for_blocks_of, for_ranges, search_chosen},
+    keys::{BLOCK, fetch, for_blocks_of, for_ranges, search_chosen},
 };
 
 const GROUP: usize = 16;
@@ -19,7 +19,7 @@ const AHEAD: usize = 2;
 /// The prints that are compared at once.
 const RUN: usize = 32;
 
-/// A block of keys, and their slots, which start as -1. No thread may be changing tags.
+/// Up to [`BLOCK`] keys, and room for their slots. No thread may be changing tags.
 struct Block<'a> {
     cache: &'a Cache<'a>,
     keys: &'a [i64],
@@ -33,6 +33,7 @@ impl Comparing for Block<'_> {
     fn run<const AVX2: bool>(self, compare: Compare<AVX2>) {
         let (state, Self { cache, keys, slots }) = (self.cache.args.state, self);
         let tags = Tags { compare, prints: state.prints, lows: state.lows, sets: cache.sets, ways: cache.ways() };
+        slots.fill(-1);
         search_chosen(
             compare,
             keys,
@@ -97,10 +98,9 @@ impl<const AVX2: bool> Tags<AVX2> {
     fn stages<const WIDE: bool>(self, keys: &[i64], slots: &mut [i32]) {
         let count = keys.len();
         // A key is unsure if more than one print may match, and the first is another key's.
-        let (mut firsts, mut prints, mut unsure) = (Room::new(), Room::new(), Room::new());
-        let (firsts, prints, slots) = (firsts.filled(count, 0u32), prints.filled(count, 0), &mut slots[..count]);
-        let unsure = unsure.filled(count.next_multiple_of(RUN), 0);
+        let (mut firsts, mut prints, mut unsure) = ([0u32; BLOCK], [0; BLOCK], [0; BLOCK]);
         prints.iter_mut().zip(keys).for_each(|(print, &key)| *print = Tag::of(key).print);
+        let (firsts, prints, slots) = (&mut firsts[..count], &prints[..count], &mut slots[..count]);
         for turn in 0..count.div_ceil(GROUP) + 2 * AHEAD {
             let group = |stage: usize| -> Range<usize> {
                 let start = turn.checked_sub(stage * AHEAD).map_or(count, |group| count.min(group * GROUP));
@@ -135,9 +135,8 @@ impl<const AVX2: bool> Tags<AVX2> {
         }
         // In full sets of 32, one hit in sixteen is unsure.
         unsure.iter_mut().zip(&*slots).for_each(|(unsure, &slot)| *unsure &= u8::from(slot < 0));
-        let (mut indices, mut waiting) = (Room::new(), 0);
-        let indices = indices.filled(count, 0u16);
-        self.compare.for_ones(unsure, |index| {
+        let (mut indices, mut waiting) = ([0u16; BLOCK], 0);
+        self.compare.for_ones(&unsure[..count.next_multiple_of(RUN)], |index| {
             [0, self.ways - 1].into_iter().for_each(|way| fetch(self.low((firsts[index] as usize + way) as i32)));
             (indices[waiting], waiting) = (index as u16, waiting + 1);
         });
@@ -149,11 +148,9 @@ impl<const AVX2: bool> Tags<AVX2> {
 }
 
 impl Cache<'_> {
-    /// The slot of each of a block of keys. No thread may be changing tags.
-    pub(super) fn find_block<'a>(&self, keys: &[i64], room: &'a mut Room<i32>) -> &'a [i32] {
-        let slots = room.filled(keys.len(), -1);
-        compare::run(Block { cache: self, keys, slots });
-        slots
+    /// Writes the slot of each of up to [`BLOCK`] keys. No thread may be changing tags.
+    pub(super) fn find_block(&self, keys: &[i64], slots: &mut [i32]) {
+        compare::run(Block { cache: self, keys, slots: &mut slots[..keys.len()] });
     }
 
     /// Calls `visit` with the first position, the keys and the slots of each block of a range of the step's keys.
@@ -163,11 +160,14 @@ impl Cache<'_> {
     /// The keys exist.
     #[inline]
     pub(super) unsafe fn find_blocks(&self, range: Range<usize>, visit: impl Fn(usize, &[i64], &[i32])) {
-        let mut room = Room::new();
+        let mut slots = [0; BLOCK];
         // SAFETY: the contract is the caller's.
         unsafe {
-            for_blocks_of(&self.args.keys, range, |first, keys| visit(first, keys, self.find_block(keys, &mut room)))
-        };
+            for_blocks_of(&self.args.keys, range, |first, keys| {
+                self.find_block(keys, &mut slots);
+                visit(first, keys, &slots[..keys.len()]);
+            });
+        }
     }
 
     /// The same for all of the step's keys, `grain` at a time on any thread.
