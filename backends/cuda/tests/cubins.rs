@@ -28,9 +28,11 @@ fn every_kernel_compiles_to_a_cubin() {
             match nvrtc.compile(program, target) {
                 Ok(output) => {
                     assert!(output.binary.starts_with(b"\x7fELF"), "{program} gave no cubin");
-                    println!("{target} {program}\n{}", output.log);
+                    println!("{compiled}: {target} {program}\n{}", output.log);
                     if let Some(folder) = env::var_os("POLYGEMM_CUBIN_DIR") {
-                        fs::write(Path::new(&folder).join(format!("{target}-{program}.cubin")), output.binary).unwrap();
+                        // A program's whole name can be too long for a file's.
+                        let name = format!("{compiled}-{target}-{}.cubin", program.entry);
+                        fs::write(Path::new(&folder).join(name), output.binary).unwrap();
                     }
                     compiled += 1;
                 }
