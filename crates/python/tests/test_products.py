@@ -155,6 +155,9 @@ def test_jax_arrays_come_back_as_jax_arrays():
     assert isinstance(first, jax.Array) and first.device == a.device
     assert (first == a @ a.T).all() and (second == 2 * first).all()
     assert not jax.numpy.zeros(first.shape, first.dtype).any()
+    # On a GPU, an empty array holds whatever its memory last did.
+    if a.device.platform == "cpu":
+        assert not jax.numpy.empty(first.shape, first.dtype).any()
     assert (polygemm.Bsr.from_dense(a, (1, 2)).to_dense() == a).all()
     with pytest.raises(ValueError, match="`out` is read-only"):
         polygemm.gemm(a, a.T, out=first)
